@@ -1,9 +1,7 @@
-from setuptools import setup
-
-SUBPACKAGES = ["capture", "cli", "fvcore", "handles", "hardware", "memory", "report"]
+from setuptools import find_packages, setup
 
 setup(
-    packages=["jitcount", *(f"jitcount.{name}" for name in SUBPACKAGES)],
+    packages=[*find_packages(include=["jitcount*"], exclude=["jitcount.handles"]), "jitcount.handles"],
     # Installed under jitcount, because users keep a handles.py of their own.
     package_dir={"jitcount.handles": "handles"},
     package_data={"jitcount": ["py.typed"], "jitcount.report": ["templates/*"]},

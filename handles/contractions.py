@@ -14,6 +14,19 @@ from jitcount.values import Value
 SOFTMAX, SOFTMAX_BACKWARD, NORMALISE = 5, 4, 5
 
 
+# The arguments that hold the two factors of each plain product.
+FACTORS = {
+    f"aten::{name}{suffix}": factors
+    for factors, operators in {
+        (0, 1): "mm bmm mv dot _int_mm",
+        (1, 2): "addmm baddbmm addmv _addmm_activation",
+    }.items()
+    for name in operators.split()
+    for suffix in ("", "_")
+}
+CONVOLUTIONS = ("aten::convolution", "aten::_convolution")
+
+
 class Contraction(NamedTuple):
     macs: int
     activations: int
@@ -100,6 +113,16 @@ def _linear(inputs: Inputs, outputs: Outputs) -> Contraction:
     out = outputs[0].numel
     packed = inputs.get("W_prepack").items
     return Contraction(out * inputs[0].dims[-1], out, out * _epilogue(inputs, *packed))
+
+
+def convolved_side(
+    side: int, taps: int, stride: int, padding: int, dilation: int, output_padding: int, transposed: bool
+) -> int:
+    """The length of a convolution's output along one axis."""
+    reach = dilation * (taps - 1) + 1
+    if transposed:
+        return (side - 1) * stride - 2 * padding + reach + output_padding
+    return (side + 2 * padding - reach) // stride + 1
 
 
 def convolution_macs(source: Value, weight: Value, out: Value, transposed: bool) -> int:

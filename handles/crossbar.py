@@ -6,22 +6,11 @@ from math import prod
 from typing import NamedTuple
 
 from jitcount.graph import Inputs, Schema
+from jitcount.handles.contractions import CONVOLUTIONS, FACTORS
 from jitcount.handles.macs import contractions_only
 from jitcount.handles.registry import Outputs, Rule
 
 DEFAULT_SIZE = 64
-
-# The arguments that hold the two factors of each plain product.
-FACTORS = {
-    f"aten::{name}{suffix}": factors
-    for factors, operators in {
-        (0, 1): "mm bmm mv dot _int_mm",
-        (1, 2): "addmm baddbmm addmv _addmm_activation",
-    }.items()
-    for name in operators.split()
-    for suffix in ("", "_")
-}
-CONVOLUTIONS = ("aten::convolution", "aten::_convolution")
 
 
 class Layer(NamedTuple):

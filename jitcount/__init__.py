@@ -13,8 +13,8 @@ from jitcount.values import Value
 from jitcount.version import __version__
 
 if _TYPE_CHECKING:
-    from jitcount.capture.activity import is_binary_tensor
-    from jitcount.capture.chunked import chunked
+    from jitcount.capture.kernels.activity import is_binary_tensor
+    from jitcount.chunking import chunked
     from jitcount.evaluation import evaluate
     from jitcount.recording import record
 
@@ -37,9 +37,9 @@ __all__ = [
 ]
 
 _NEED_TORCH = {
-    "chunked": "capture.chunked",
+    "chunked": "chunking",
     "evaluate": "evaluation",
-    "is_binary_tensor": "capture.activity",
+    "is_binary_tensor": "capture.kernels.activity",
     "record": "recording",
 }
 

@@ -8,7 +8,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from jitcount.counting import SavedCounts, uncalled
+from jitcount.counting.pricing import SavedCounts, uncalled
+from jitcount.counting.queries import Queries
+from jitcount.counting.settings import ANCESTOR_MODES, TRACER_WARNINGS, Settings
+from jitcount.display.table import Table
 from jitcount.errors import BadTypeError, check_name
 from jitcount.handles import ALL_METRICS, CUSTOM, METRICS, Handle
 from jitcount.hardware.crossbar import CrossbarConfig, CrossbarResult, price_crossbars
@@ -18,12 +21,9 @@ from jitcount.hardware.synaptic import SynapticEnergy, count_synaptic_ops
 from jitcount.memory.chunks import Chunk
 from jitcount.memory.planner import ChunkPlan, plan_chunks
 from jitcount.memory.timeline import Timeline
-from jitcount.queries import Queries
-from jitcount.report import files
 from jitcount.report.listings import AncestorComparison, compare_modes, list_ops
 from jitcount.report.summary import Report
-from jitcount.report.table import Table
-from jitcount.settings import ANCESTOR_MODES, TRACER_WARNINGS, Settings
+from jitcount.saved import files
 from jitcount.sources import ModelSource, NotCapturedError
 
 if TYPE_CHECKING:
@@ -320,6 +320,6 @@ def operator_name(op: Any) -> str:
         raise BadTypeError(
             f"an op is given by its name, such as 'aten::gelu', or as a torch function; got {op!r}"
         )
-    from jitcount.capture.functions import function_name
+    from jitcount.capture.ops.functions import function_name
 
     return function_name(op)

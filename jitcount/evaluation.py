@@ -13,17 +13,17 @@ from torch import Tensor, distributed, nn
 from tqdm.auto import tqdm
 
 from jitcount.analysis import Analysis
-from jitcount.capture.activity import Wanted
+from jitcount.capture.base.describe import tensors_in
 from jitcount.capture.batches import batch_runner
-from jitcount.capture.describe import tensors_in
+from jitcount.capture.kernels.activity import Wanted
+from jitcount.counting.queries import Queries
+from jitcount.counting.settings import Settings
+from jitcount.display.table import Column, Row, Table, Tabular, footnotes
+from jitcount.display.text import format_amount, format_energy, printable
 from jitcount.errors import BadTypeError, BadValueError, check_integer, check_name, warn
 from jitcount.handles import METRICS
 from jitcount.hardware.crossbar import CrossbarConfig, CrossbarResult, add
 from jitcount.hardware.synaptic import CONVENTIONS, SynapticEnergy
-from jitcount.queries import Queries
-from jitcount.report.table import Column, Row, Table, Tabular, footnotes
-from jitcount.report.text import format_amount, format_energy, printable
-from jitcount.settings import Settings
 from jitcount.sources import NotCapturedError, Source, check_model, split_inputs
 
 

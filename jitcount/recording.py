@@ -12,23 +12,23 @@ from typing import Any
 from torch import nn
 
 from jitcount.analysis import Analysis
-from jitcount.capture.activity import Wanted
-from jitcount.capture.functions import FunctionRecorder
-from jitcount.capture.observer import ACTIVE
-from jitcount.capture.patching import CAPTURE_LOCK
+from jitcount.capture.base.patching import CAPTURE_LOCK
+from jitcount.capture.base.storages import Tracked
+from jitcount.capture.base.tree import ModuleTree
+from jitcount.capture.kernels.activity import Wanted
+from jitcount.capture.kernels.observer import ACTIVE
+from jitcount.capture.kernels.phases import Phases
+from jitcount.capture.ops.functions import FunctionRecorder
 from jitcount.capture.session import Session
-from jitcount.capture.storages import Tracked
-from jitcount.capture.training import Phases
-from jitcount.capture.tree import ModuleTree
-from jitcount.counting import Pricer
+from jitcount.counting.pricing import Pricer
+from jitcount.counting.queries import Queries
+from jitcount.counting.settings import Settings
+from jitcount.counting.totals_only import Folder
+from jitcount.display.text import printable
 from jitcount.errors import BadValueError, JitcountError, check_name
-from jitcount.folding import Folder
 from jitcount.graph import Op
 from jitcount.handles import METRICS
-from jitcount.queries import Queries
 from jitcount.report.listings import op_row
-from jitcount.report.text import printable
-from jitcount.settings import Settings
 from jitcount.sources import Source, check_model, named_modules
 
 _FOLD_EVERY = 512  # ops

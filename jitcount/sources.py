@@ -81,8 +81,8 @@ class ModelSource(Source):
 
     def graph(self, activity: bool, tracer_warnings: str) -> Graph:
         if self.captured is None or (activity and not self.captured.run.activity):
-            from jitcount.capture.activity import Wanted
             from jitcount.capture.forward import Request, capture
+            from jitcount.capture.kernels.activity import Wanted
 
             wanted = Wanted() if activity else None
             args, kwargs = split_inputs(self.inputs)
@@ -90,13 +90,13 @@ class ModelSource(Source):
             if self.cache is None:
                 self.captured = capture(request).graph
             else:
-                from jitcount.capture.cached import capture_through_cache
+                from jitcount.cache.lookup import capture_through_cache
 
                 self.captured = capture_through_cache(request, self.cache)
         return self.captured
 
     def can_capture_activity(self) -> bool:
-        from jitcount.capture.describe import tensors_in
+        from jitcount.capture.base.describe import tensors_in
 
         tensors = [*self.model.parameters(), *self.model.buffers(), *tensors_in(self.inputs)]
         return not any(tensor.is_meta for tensor in tensors)
@@ -115,7 +115,7 @@ class ModelSource(Source):
 
 
 def named_modules(root: Any) -> dict[str, Any]:
-    from jitcount.capture.tree import ModuleTree
+    from jitcount.capture.base.tree import ModuleTree
 
     tree = ModuleTree(root)
     by_index = {tree.index[id(module)]: module for module in tree.objects}

@@ -10,7 +10,7 @@ from torch import nn, rand
 
 import jitcount
 from jitcount import Analysis, JitcountWarning
-from jitcount.capture import cached
+from jitcount.cache import lookup
 from tests.models import RUNS, Logged, answers, mlp, needs_torchscript, op, with_linear
 
 REPEATS = 1
@@ -67,7 +67,7 @@ CHANGES = {
     "parameter dtype": lambda net, patch: setattr(net, "spare", nn.Parameter(rand(1).double())),
     "frozen parameter": lambda net, patch: net.requires_grad_(False),
     "torch version": lambda net, patch: patch.setattr(torch, "__version__", "9"),
-    "jitcount version": lambda net, patch: patch.setattr(cached, "__version__", "9"),
+    "jitcount version": lambda net, patch: patch.setattr(lookup, "__version__", "9"),
 }
 
 

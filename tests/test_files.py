@@ -15,7 +15,7 @@ from torch import nn, rand
 
 import jitcount
 from jitcount import Analysis, Chunk, CrossbarConfig, JitcountError
-from jitcount.report import files
+from jitcount.saved import files
 from tests.models import answers, mlp, op, shared_model, spikes, spiking_model, with_mystery
 
 ROOT = Path(__file__).parents[1]

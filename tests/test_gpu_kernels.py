@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import jitcount
-from jitcount.capture.describe import describe
-from jitcount.capture.plans import Plan
+from jitcount.capture.base.describe import describe
+from jitcount.capture.base.facts import Plan
 from jitcount.graph import Call, Inputs
 from jitcount.handles import METRICS
 from tests.models import answers, count, op

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn, rand
 
 from jitcount import Analysis, Device, JitcountError
-from jitcount.report import text
+from jitcount.display import text
 from tests.models import mlp, spikes, spiking_model, with_mystery
 
 HOSTILE = [

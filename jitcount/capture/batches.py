@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from jitcount.capture.activity import Wanted
+from jitcount.capture.base.snapshot import RandomState, Snapshot
+from jitcount.capture.base.tree import ModuleTree
 from jitcount.capture.forward import bypass_parallel_wrappers, explain, isolated
+from jitcount.capture.kernels.activity import Wanted
 from jitcount.capture.session import Session
-from jitcount.capture.state import RandomState, Snapshot
-from jitcount.capture.tree import ModuleTree
 from jitcount.errors import BadValueError
 from jitcount.graph import Graph
 

@@ -14,16 +14,16 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from jitcount.capture.activity import Wanted
-from jitcount.capture.describe import is_ordinary, is_strided, map_leaves, summarise
-from jitcount.capture.observer import outer_captures_suspended
-from jitcount.capture.patching import CAPTURE_LOCK
+from jitcount.capture.base.describe import is_ordinary, is_strided, map_leaves, summarise
+from jitcount.capture.base.patching import CAPTURE_LOCK
+from jitcount.capture.base.snapshot import RandomState, Snapshot
+from jitcount.capture.base.storages import Tracked
+from jitcount.capture.base.tree import ModuleTree
+from jitcount.capture.kernels.activity import Wanted
+from jitcount.capture.kernels.observer import outer_captures_suspended
+from jitcount.capture.ops.tracer import Tracer
 from jitcount.capture.session import Session
-from jitcount.capture.state import RandomState, Snapshot
-from jitcount.capture.storages import Tracked
-from jitcount.capture.tracer import Tracer
-from jitcount.capture.tree import ModuleTree
-from jitcount.capture.weightless import (
+from jitcount.capture.weightless.skipping import (
     StartAgainForReal,
     ValuesAbsentError,
     Weightless,

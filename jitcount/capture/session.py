@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from jitcount.capture.activity import Wanted
-from jitcount.capture.describe import tensors_in
-from jitcount.capture.observer import Observer
-from jitcount.capture.patching import unobserved
-from jitcount.capture.readers import watching_reads
-from jitcount.capture.scopes import Scopes
-from jitcount.capture.storages import Storages, memory_of
-from jitcount.capture.tree import ModuleTree
+from jitcount.capture.base.describe import tensors_in
+from jitcount.capture.base.patching import unobserved
+from jitcount.capture.base.storages import Storages, memory_of
+from jitcount.capture.base.tree import ModuleTree
+from jitcount.capture.kernels.activity import Wanted
+from jitcount.capture.kernels.observer import Observer
+from jitcount.capture.kernels.readers import watching_reads
+from jitcount.capture.kernels.scopes import Scopes
 from jitcount.graph import Graph, Op, Role, Run
 from jitcount.version import __version__
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from jitcount.cli.commands import ERROR
 from jitcount.cli.parser import build_parser
+from jitcount.display.text import printable
 from jitcount.errors import JitcountError
-from jitcount.report.text import printable
 
 __all__ = ["main"]
 

@@ -11,13 +11,13 @@ from contextlib import redirect_stdout
 from fractions import Fraction
 
 from jitcount.analysis import Analysis, load
+from jitcount.cache.folder import CacheFolder
 from jitcount.cli.output import DATA_FORMATS, FORMATS, render, write
 from jitcount.cli.views import Views, split_names
+from jitcount.display.table import Tabular
+from jitcount.display.text import printable
 from jitcount.errors import BadValueError, check_name
 from jitcount.report import difference
-from jitcount.report.cache import CacheFolder
-from jitcount.report.table import Tabular
-from jitcount.report.text import printable
 
 OK, OVER_LIMIT, ERROR, INCOMPLETE = 0, 1, 2, 3
 

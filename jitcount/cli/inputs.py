@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitcount.capture.describe import dtype_name, map_leaves
+from jitcount.capture.base.describe import dtype_name, map_leaves
 from jitcount.errors import BadValueError, check_name
 
 _DTYPES = {name: dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)}

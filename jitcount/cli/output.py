@@ -6,8 +6,8 @@ import json
 import sys
 from collections.abc import Mapping
 
-from jitcount.report.files import write_atomically
-from jitcount.report.table import Tabular
+from jitcount.display.table import Tabular
+from jitcount.saved.files import write_atomically
 
 FORMATS = ("table", "markdown", "csv", "json", "latex")
 DATA_FORMATS = ("csv", "json")

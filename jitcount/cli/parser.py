@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 from jitcount.cli import commands
 from jitcount.cli.output import FORMATS
+from jitcount.display.text import printable
 from jitcount.handles import METRICS
 from jitcount.hardware.devices import PRESET_NAMES
-from jitcount.report.text import printable
 from jitcount.version import __version__
 
 _RUN_EXAMPLES = """examples:

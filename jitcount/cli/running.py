@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from jitcount.analysis import Analysis
-from jitcount.capture.describe import summarise, tensors_in
-from jitcount.capture.weightless import ValuesAbsentError
+from jitcount.capture.base.describe import summarise, tensors_in
+from jitcount.capture.weightless.skipping import ValuesAbsentError
 from jitcount.cli.inputs import Inputs, parse_dtype, parse_inputs
 from jitcount.cli.targets import Target, build_target
 from jitcount.cli.views import parse_keywords

@@ -8,14 +8,14 @@ from dataclasses import fields
 from typing import Any
 
 from jitcount.analysis import Analysis
+from jitcount.counting.settings import ANCESTOR_MODES
+from jitcount.display.text import parse_size
 from jitcount.errors import BadValueError, check_name
 from jitcount.handles import ALL_METRICS, METRICS
 from jitcount.hardware.crossbar import CrossbarConfig
 from jitcount.hardware.devices import Device
 from jitcount.hardware.synaptic import CONVENTIONS
 from jitcount.memory.lifetimes import LIFETIMES
-from jitcount.report.text import parse_size
-from jitcount.settings import ANCESTOR_MODES
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 

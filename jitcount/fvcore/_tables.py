@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import tabulate
 
-from jitcount.capture.patching import patched
+from jitcount.capture.base.patching import patched
 
 _UNITS = {"P": 1e15, "T": 1e12, "G": 1e9, "M": 1e6, "K": 1e3}
 

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from jitcount.counting import add_up
+from jitcount.counting.pricing import add_up
+from jitcount.counting.settings import ANCESTOR_MODES, TRACER_WARNINGS
 from jitcount.errors import ModelError
 from jitcount.fvcore.jit_handles import Handle
 from jitcount.graph import Graph, Inputs, Op, walk
 from jitcount.handles.registry import names
-from jitcount.settings import ANCESTOR_MODES, TRACER_WARNINGS
 from jitcount.sources import Arguments, ModelSource
 
 T = TypeVar("T", bound="JitModelAnalysis")

@@ -7,16 +7,16 @@ from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from math import prod
 from typing import Any
 
-from jitcount.counting import UnsupportedOpError, add_up, counted_kernels
+from jitcount.counting.pricing import UnsupportedOpError, add_up, counted_kernels
+from jitcount.counting.queries import Queries
+from jitcount.counting.settings import ANCESTOR_MODES
+from jitcount.display.table import MODULE, Column, Row, Table, Tabular
+from jitcount.display.text import format_energy
 from jitcount.errors import BadTypeError, BadValueError, check_amount, check_integer, check_name
 from jitcount.graph import Graph, Inputs, Op, Spikes, module_label
 from jitcount.handles import macs
 from jitcount.handles.contractions import CONTRACTIONS
 from jitcount.handles.crossbar import DEFAULT_SIZE, Layer, map_layer
-from jitcount.queries import Queries
-from jitcount.report.table import MODULE, Column, Row, Table, Tabular
-from jitcount.report.text import format_energy
-from jitcount.settings import ANCESTOR_MODES
 
 COMPONENTS = ("control", "array", "neuron")
 
@@ -232,7 +232,7 @@ class CrossbarResult(Tabular):
         )
 
     def plot(self, ax: Any = None) -> Any:
-        from jitcount.report.plots import plot_crossbar
+        from jitcount.display.plots import plot_crossbar
 
         return plot_crossbar(self, ax)
 

@@ -54,7 +54,7 @@ class Device:
     @classmethod
     def measure(cls, device: str = "cpu") -> Device:
         """Times matrix products and a copy on this machine, in about a second."""
-        from jitcount.capture.measuring import measure
+        from jitcount.hardware.measuring import measure
 
         return cls(*measure(device), name=f"this machine's {device}, as measured")
 

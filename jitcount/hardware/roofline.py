@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from jitcount.counting import add_up
+from jitcount.counting.pricing import add_up
+from jitcount.counting.queries import Queries
+from jitcount.display.table import MODULE, Column, Row, Table, Tabular, footnotes
+from jitcount.display.text import format_count, format_seconds
 from jitcount.graph import Op, walk
 from jitcount.hardware.devices import Device
-from jitcount.queries import Queries
-from jitcount.report.table import MODULE, Column, Row, Table, Tabular, footnotes
-from jitcount.report.text import format_count, format_seconds
 
 _PRINTED_DEPTH = 2
 
@@ -97,7 +97,7 @@ class Roofline(Tabular):
         return self.modules[""].min_seconds
 
     def plot(self, ax: Any = None) -> Any:
-        from jitcount.report.plots import plot_roofline
+        from jitcount.display.plots import plot_roofline
 
         return plot_roofline(self, ax)
 

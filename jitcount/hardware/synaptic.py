@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jitcount.counting import UnsupportedOpError, add_up, counted_kernels
+from jitcount.counting.pricing import UnsupportedOpError, add_up, counted_kernels
+from jitcount.counting.queries import Queries
+from jitcount.display.table import MODULE, Column, Row, Table, Tabular, footnotes
+from jitcount.display.text import format_count, format_energy
 from jitcount.errors import BadValueError, check_amount, check_name
 from jitcount.graph import Inputs, Op, module_label
 from jitcount.handles import macs
 from jitcount.hardware.crossbar import add
-from jitcount.queries import Queries
-from jitcount.report.table import MODULE, Column, Row, Table, Tabular, footnotes
-from jitcount.report.text import format_count, format_energy
 
 CONVENTIONS = ("spikes", "neurobench")
 _KINDS = ("accumulates", "macs")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from jitcount.graph import Inputs, Op
 from jitcount.handles.attention import HEADS_FIRST
-from jitcount.handles.crossbar import FACTORS
+from jitcount.handles.contractions import FACTORS
 from jitcount.handles.elementwise import is_elementwise
 from jitcount.handles.ignored import MOVEMENT, OVERWRITING, SHAPE_ONLY
 from jitcount.handles.registry import Table, family, names

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
-from jitcount.counting import is_free
+from jitcount.counting.pricing import is_free
 from jitcount.graph import Graph, Op, Storage, walk
 from jitcount.handles.ignored import SHAPE_ONLY
 from jitcount.values import Value

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from jitcount.display.table import MODULE, Column, Row, Table, Tabular
+from jitcount.display.text import format_bytes, parse_size
 from jitcount.errors import BadValueError
 from jitcount.graph import Graph, ModuleCall, module_label
 from jitcount.memory.chunks import Chunk, ChunkError, Region, Split, slicing_of, split_region
 from jitcount.memory.lifetimes import find_blocks, live_bytes
 from jitcount.memory.timeline import Timeline
-from jitcount.report.table import MODULE, Column, Row, Table, Tabular
-from jitcount.report.text import format_bytes, parse_size
 
 
 @dataclass(frozen=True, repr=False)

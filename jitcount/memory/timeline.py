@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from jitcount.display.table import MODULE, Column, Row, Table, Tabular, footnotes
+from jitcount.display.text import format_bytes
 from jitcount.errors import BadTypeError, BadValueError, check_integer, check_name
 from jitcount.graph import Graph, Storage, module_label
 from jitcount.memory.chunks import Chunk, apply_chunks
 from jitcount.memory.lifetimes import LIFETIMES, Block, find_blocks, live_bytes, op_boundaries
-from jitcount.report.table import MODULE, Column, Row, Table, Tabular, footnotes
-from jitcount.report.text import format_bytes
 
 CATEGORIES = ("activations", "saved_for_backward", "gradients", "optimizer_state", "temporaries")
 _HELD = {
@@ -112,7 +112,7 @@ class Timeline(Tabular):
         return {key: sum(tensor.nbytes for tensor in tensors if tensor.category == key) for key in CATEGORIES}
 
     def plot(self, ax: Any = None) -> Any:
-        from jitcount.report.plots import plot_timeline
+        from jitcount.display.plots import plot_timeline
 
         return plot_timeline(self, ax)
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitcount.analysis import JitModelAnalysis, load
+from jitcount.counting.queries import Queries
+from jitcount.display.table import MODULE, Column, Row, Table, Tabular, footnotes
+from jitcount.display.text import format_bytes, format_count
 from jitcount.errors import BadTypeError, check_name
 from jitcount.handles import ALL_METRICS, CUSTOM
 from jitcount.memory.timeline import Timeline
-from jitcount.queries import Queries
 from jitcount.report.summary import DEFAULT_METRICS
-from jitcount.report.table import MODULE, Column, Row, Table, Tabular, footnotes
-from jitcount.report.text import format_bytes, format_count
 
 UNITS = {"parameters": "parameters", "peak_memory": "bytes"} | {
     key: each.unit for key, each in ALL_METRICS.items()

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitcount.counting import Entry
+from jitcount.counting.pricing import Entry
+from jitcount.counting.queries import Queries
+from jitcount.display.table import MODULE, Column, Row, Table, Tabular, footnotes, metric_column
 from jitcount.graph import Graph
 from jitcount.handles import ALL_METRICS
-from jitcount.queries import Queries
-from jitcount.report.table import MODULE, Column, Row, Table, Tabular, footnotes, metric_column
 
 
 def op_row(graph: Graph, entry: Entry) -> Row:

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from jitcount.counting import uncalled
+from jitcount.counting.pricing import uncalled
+from jitcount.counting.settings import ANCESTOR_MODES
+from jitcount.display import text
 from jitcount.handles import ALL_METRICS, CUSTOM
 from jitcount.hardware.crossbar import CrossbarConfig, price_crossbars
 from jitcount.hardware.devices import Device
@@ -16,9 +18,7 @@ from jitcount.hardware.roofline import Roofline
 from jitcount.memory.chunks import Chunk
 from jitcount.memory.planner import ChunkPlan
 from jitcount.memory.timeline import Timeline
-from jitcount.report import text
 from jitcount.report.difference import UNITS, Diff
-from jitcount.settings import ANCESTOR_MODES
 
 if TYPE_CHECKING:
     from jitcount.report.summary import Report

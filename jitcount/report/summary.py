@@ -7,14 +7,14 @@ from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from jitcount.counting import add_up, uncalled
+from jitcount.counting.pricing import add_up, uncalled
+from jitcount.counting.queries import Queries
+from jitcount.display.table import INCOMPLETE, MODULE, Column, Row, Table, Tabular, footnotes, metric_column
+from jitcount.display.text import format_amount, format_count
 from jitcount.errors import BadValueError, check_integer, check_name
 from jitcount.graph import Graph, walk
 from jitcount.handles import ALL_METRICS, CUSTOM
 from jitcount.memory.timeline import Timeline
-from jitcount.queries import Queries
-from jitcount.report.table import INCOMPLETE, MODULE, Column, Row, Table, Tabular, footnotes, metric_column
-from jitcount.report.text import format_amount, format_count
 
 if TYPE_CHECKING:
     from jitcount.hardware.crossbar import CrossbarConfig

@@ -1,0 +1,1 @@
+"""Reuse of earlier captures."""

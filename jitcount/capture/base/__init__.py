@@ -1,0 +1,1 @@
+"""What all of capture shares: patches, descriptions of tensors, storages and snapshots."""

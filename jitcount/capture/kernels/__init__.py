@@ -1,0 +1,1 @@
+"""Seeing each kernel, and where it belongs."""

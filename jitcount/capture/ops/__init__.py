@@ -1,0 +1,1 @@
+"""The graph's upper level: traced ops, or torch function calls."""

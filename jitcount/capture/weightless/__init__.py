@@ -1,0 +1,1 @@
+"""Running a model without computing what depends on its weights."""

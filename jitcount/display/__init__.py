@@ -1,0 +1,1 @@
+"""Tables, text and plots. Nothing here knows what a result means."""

@@ -1,0 +1,50 @@
+"""A quick measurement of this machine's peak arithmetic rate and bandwidth."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from jitcount.errors import BadValueError
+
+_LONG_ENOUGH = 0.02  # seconds for one product
+_LARGEST_SIDE = 8192
+_COPIED_BYTES = 1 << 28  # well past any cache
+
+
+def _best_time(work: Callable[[], object], device: torch.device) -> float:
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        work()
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _flops(dtype: torch.dtype, device: torch.device) -> float:
+    side, seconds, best = 64, 0.0, 0.0
+    while seconds < _LONG_ENOUGH and side < _LARGEST_SIDE:
+        side *= 2
+        matrix = torch.ones(side, side, dtype=dtype, device=device)
+        seconds = _best_time(partial(torch.mm, matrix, matrix), device)
+        best = max(best, 2 * side**3 / seconds)
+    return best
+
+
+def measure(name: str) -> tuple[dict[torch.dtype, float], float]:
+    """FLOP/s by dtype, and bytes a second."""
+    try:
+        device = torch.device(name)
+        source = torch.ones(_COPIED_BYTES // 4, dtype=torch.float32, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise BadValueError(f"cannot measure the device {name!r}: {error}") from error
+    dtypes = [torch.float32, torch.bfloat16, torch.float16]
+    if device.type != "mps":
+        dtypes.append(torch.float64)
+    bandwidth = 2 * _COPIED_BYTES / _best_time(partial(torch.empty_like(source).copy_, source), device)
+    return {dtype: _flops(dtype, device) for dtype in dtypes}, bandwidth
