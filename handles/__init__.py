@@ -1,22 +1,38 @@
-"""The per-kernel rules, one file a metric. Importing a file registers its rules."""
+"""The rules that price one kernel, and the metrics that they make up."""
 
+from jitcount.display.text import Unit
+from jitcount.errors import check_name
 from jitcount.handles import activations, attention, crossbar, flops, macs, memory, synops  # noqa: F401
 from jitcount.handles.ignored import IGNORED_OPS
 from jitcount.handles.registry import Handle, Metric
 
 __all__ = ["IGNORED_OPS", "Handle"]
 
+# To add a metric, list it here.
 METRICS = {
-    "macs": Metric("MACs", "MACs", macs.find),
-    "flops": Metric("FLOPs", "FLOPs", flops.find),
-    "memory": Metric("memory", "bytes", memory.find_total),
-    "memory_read": Metric("read", "bytes", memory.find_read),
-    "memory_write": Metric("written", "bytes", memory.find_write),
-    "activations": Metric("activations", "activations", activations.find),
-    "synops": Metric("SynOps", "SynOps", synops.find, needs_activity=True),
-    "crossbar": Metric("PE cycles", "PE cycles", crossbar.find),
+    metric.name: metric
+    for metric in (
+        macs.MACS,
+        flops.FLOPS,
+        memory.MEMORY,
+        memory.MEMORY_READ,
+        memory.MEMORY_WRITE,
+        activations.ACTIVATIONS,
+        synops.SYNOPS,
+        crossbar.CROSSBAR,
+    )
 }
 
 # What a bare JitModelAnalysis counts: only the handles that its user sets.
-CUSTOM = "custom"
-ALL_METRICS = {**METRICS, CUSTOM: Metric("count", "counted", lambda schema: None)}
+CUSTOM = Metric("custom", "count", Unit("counted"), lambda schema: None)
+
+
+def metric_named(name: str) -> Metric:
+    """One of METRICS, or CUSTOM."""
+    known = {**METRICS, CUSTOM.name: CUSTOM}
+    return known[check_name("metric", name, known)]
+
+
+def default_metrics() -> list[str]:
+    """Those that reports and diffs show unasked."""
+    return [metric.name for metric in METRICS.values() if metric.is_default]

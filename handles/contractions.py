@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from jitcount.graph import Inputs
-from jitcount.handles.registry import Outputs, Table, given
+from jitcount.handles.registry import Outputs, RuleTable, given
 from jitcount.values import Value
 
 # FLOPs an element, shared by the fused kernels here and the plain ones in flops.py.
@@ -33,7 +33,7 @@ class Contraction(NamedTuple):
     other_flops: int = 0  # bias, softmax, gates and whatever else the kernel fuses
 
 
-CONTRACTIONS: Table[Callable[[Inputs, Outputs], Contraction | None]] = Table()
+CONTRACTIONS: RuleTable[Callable[[Inputs, Outputs], Contraction | None]] = RuleTable()
 register = CONTRACTIONS.register
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
+from jitcount.display.text import Unit
 from jitcount.graph import Inputs, Schema
 from jitcount.handles.contractions import CONVOLUTIONS, FACTORS
 from jitcount.handles.macs import contractions_only
-from jitcount.handles.registry import Outputs, Rule
+from jitcount.handles.registry import Metric, Outputs, Rule
 
 DEFAULT_SIZE = 64
 
@@ -66,3 +67,6 @@ def _count(inputs: Inputs, outputs: Outputs) -> int | None:
 
 def find(schema: Schema) -> Rule | None:
     return contractions_only(schema, _count)
+
+
+CROSSBAR = Metric("crossbar", "PE cycles", Unit("PE cycles"), find)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jitcount.graph import Inputs, Schema
-from jitcount.handles.registry import Outputs, Rule, Table, family, names
+from jitcount.handles.registry import Outputs, Rule, RuleTable, family, names
 from jitcount.values import Value
 
 # FLOPs an element. Any other elementwise kernel costs 1, transcendental functions included.
@@ -60,7 +60,7 @@ def _foreach(inputs: Inputs, outputs: Outputs) -> int:
     return cost * sum(tensor.numel for tensor in tensors if not is_integral(tensor))
 
 
-_OPTIMIZERS: Table[Rule] = Table()
+_OPTIMIZERS: RuleTable[Rule] = RuleTable()
 
 
 @_OPTIMIZERS.register("_fused_sgd")

@@ -5,16 +5,17 @@ from __future__ import annotations
 from functools import cache
 from math import log2, prod
 
+from jitcount.display.text import Unit
 from jitcount.graph import Inputs, Schema
 from jitcount.handles import elementwise, recurrent
 from jitcount.handles.contractions import CONTRACTIONS, NORMALISE, SOFTMAX, SOFTMAX_BACKWARD, contraction_size
 from jitcount.handles.ignored import only_moves
 from jitcount.handles.neurons import NEURONS
-from jitcount.handles.registry import Outputs, Rule, Table, given, per_input, per_output, zero
+from jitcount.handles.registry import Metric, Outputs, Rule, RuleTable, given, per_input, per_output, zero
 from jitcount.handles.scatters import SCATTERS, accumulates, touched_elements
 from jitcount.values import Value
 
-RULES: Table[Rule] = Table()
+RULES: RuleTable[Rule] = RuleTable()
 
 
 def _ranks(pattern: str, ranks: str = "123") -> str:
@@ -292,3 +293,6 @@ def find_plain(schema: Schema) -> Rule | None:
 
 def find(schema: Schema) -> Rule | None:
     return _contraction if CONTRACTIONS.get(schema) else find_plain(schema)
+
+
+FLOPS = Metric("flops", "FLOPs", Unit("FLOPs", takes_prefix=True), find, is_default=True)

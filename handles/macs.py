@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from functools import cache
 
+from jitcount.display.text import Unit
 from jitcount.graph import Inputs, Schema
 from jitcount.handles import flops
 from jitcount.handles.contractions import CONTRACTIONS, contraction_size
-from jitcount.handles.registry import Outputs, Rule, names, zero
+from jitcount.handles.registry import Metric, Outputs, Rule, names, zero
 
 # They contract nothing, though their FLOPs depend on data and so have no rule.
 _NO_CONTRACTION = names(
@@ -35,3 +36,6 @@ def count(inputs: Inputs, outputs: Outputs) -> int | None:
 @cache
 def find(schema: Schema) -> Rule | None:
     return contractions_only(schema, count)
+
+
+MACS = Metric("macs", "MACs", Unit("MACs", takes_prefix=True), find, is_default=True)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import prod
 
+from jitcount.display.text import BYTES
 from jitcount.graph import UNSEEN_KERNEL, Inputs, Schema
 from jitcount.handles.contractions import CONTRACTIONS
 from jitcount.handles.ignored import OVERWRITING, SHAPE_ONLY
-from jitcount.handles.registry import Outputs, Rule, Table, family, names
+from jitcount.handles.registry import Metric, Outputs, Rule, RuleTable, family, names
 from jitcount.handles.scatters import SCATTERS, accumulates, touched_elements
 from jitcount.values import Value
 
@@ -21,7 +22,7 @@ _BAGS = names(
 )
 
 # Arguments that a kernel takes but does not read.
-_UNREAD: Table[Callable[[Inputs], set[str]]] = Table()
+_UNREAD: RuleTable[Callable[[Inputs], set[str]]] = RuleTable()
 _UNREAD.add(
     """
     max_pool2d_with_indices_backward max_pool3d_with_indices_backward adaptive_max_pool2d_backward
@@ -155,3 +156,16 @@ def find_write(schema: Schema) -> Rule | None:
 
 def find_total(schema: Schema) -> Rule | None:
     return _total if _is_visible(schema) else None
+
+
+MEMORY = Metric(
+    "memory",
+    "memory",
+    BYTES,
+    find_total,
+    label="memory traffic",
+    phrase="{} of memory traffic",
+    is_default=True,
+)
+MEMORY_READ = Metric("memory_read", "read", BYTES, find_read, phrase="{} read")
+MEMORY_WRITE = Metric("memory_write", "written", BYTES, find_write, phrase="{} written")

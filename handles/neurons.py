@@ -6,9 +6,9 @@ from math import prod
 
 from jitcount.graph import Inputs
 from jitcount.handles.contractions import Contraction, backward_of, register
-from jitcount.handles.registry import Outputs, Rule, Table
+from jitcount.handles.registry import Outputs, Rule, RuleTable
 
-NEURONS: Table[Rule] = Table()
+NEURONS: RuleTable[Rule] = RuleTable()
 
 # FLOPs to charge the membrane for one step.
 _CHARGE = {

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from jitcount.display.text import Unit
 from jitcount.graph import Inputs, Schema
 from jitcount.values import Value
 
@@ -17,10 +18,16 @@ T = TypeVar("T")
 
 
 class Metric(NamedTuple):
-    title: str
-    unit: str
-    find: Callable[[Schema], Rule | None]
-    needs_activity: bool = False
+    """Something that can be counted. Tables, pages, diffs and the command need no more than this."""
+
+    name: str  # as users give it
+    title: str  # of its column
+    unit: Unit
+    find: Callable[[Schema], Rule | None]  # the rule for a kernel, or None if it has none
+    label: str = ""  # of its total, where the title says too little: "memory traffic"
+    phrase: str = "{}"  # its total within a sentence: "{} of memory traffic"
+    needs_activity: bool = False  # its rules read spike counts, so the model must run for real
+    is_default: bool = False  # reports and diffs show it unasked
 
 
 def names(text: str, namespace: str = "aten") -> frozenset[str]:
@@ -33,7 +40,7 @@ def family(name: str) -> str:
     return name[:-1] if name.endswith("_") and not name.endswith("__") else name
 
 
-class Table(Generic[T]):
+class RuleTable(Generic[T]):
     """Rules by operator. One entry serves every overload, and the in-place form."""
 
     def __init__(self) -> None:

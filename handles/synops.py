@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from jitcount.display.text import Unit
 from jitcount.graph import Inputs, Schema
 from jitcount.handles.macs import contractions_only
-from jitcount.handles.registry import Outputs, Rule
+from jitcount.handles.registry import Metric, Outputs, Rule
 
 
 def _count(inputs: Inputs, outputs: Outputs) -> int | None:
@@ -15,3 +16,6 @@ def _count(inputs: Inputs, outputs: Outputs) -> int | None:
 
 def find(schema: Schema) -> Rule | None:
     return contractions_only(schema, _count)
+
+
+SYNOPS = Metric("synops", "SynOps", Unit("SynOps"), find, needs_activity=True)

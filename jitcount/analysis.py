@@ -12,8 +12,8 @@ from jitcount.counting.pricing import SavedCounts, uncalled
 from jitcount.counting.queries import Queries
 from jitcount.counting.settings import ANCESTOR_MODES, TRACER_WARNINGS, Settings
 from jitcount.display.table import Table
-from jitcount.errors import BadTypeError, check_name
-from jitcount.handles import ALL_METRICS, CUSTOM, METRICS, Handle
+from jitcount.errors import BadTypeError, NotCapturedError, check_name
+from jitcount.handles import CUSTOM, METRICS, Handle, metric_named
 from jitcount.hardware.crossbar import CrossbarConfig, CrossbarResult, price_crossbars
 from jitcount.hardware.devices import Device
 from jitcount.hardware.roofline import Roofline
@@ -24,7 +24,7 @@ from jitcount.memory.timeline import Timeline
 from jitcount.report.listings import AncestorComparison, compare_modes, list_ops
 from jitcount.report.summary import Report
 from jitcount.saved import files
-from jitcount.sources import ModelSource, NotCapturedError
+from jitcount.sources import ModelSource
 
 if TYPE_CHECKING:
     from torch import nn
@@ -50,7 +50,7 @@ class JitModelAnalysis:
         cache: Path | None = None,
     ) -> None:
         source = ModelSource(model=model, inputs=inputs, engine=engine, weightless=weightless, cache=cache)
-        self._queries = Queries(source, Settings(metric=CUSTOM, strict=bool(strict)))
+        self._queries = Queries(source, Settings(metric=CUSTOM.name, strict=bool(strict)))
 
     @classmethod
     def _over(cls: type[Self], queries: Queries) -> Self:
@@ -250,7 +250,7 @@ class JitModelAnalysis:
 
     def save(self, path: Path, *, activity: bool = False) -> None:
         """Writes the analysis for `jitcount.load`. `activity` captures spike activity first, if need be."""
-        needs_activity = activity or ALL_METRICS[self._queries.settings.metric].needs_activity
+        needs_activity = activity or metric_named(self._queries.settings.metric).needs_activity
         files.save(path, self._queries.graph(needs_activity), self._queries.settings)
 
     def __repr__(self) -> str:
@@ -281,7 +281,7 @@ class Analysis(JitModelAnalysis):
 
     def metric(self: Self, name: str) -> Self:
         """A sibling over the same capture, with a copy of these settings. Handles belong to one metric."""
-        known = ALL_METRICS if CUSTOM in self._queries.settings.handles else METRICS
+        known = [*METRICS, CUSTOM.name] if CUSTOM.name in self._queries.settings.handles else METRICS
         return self._with(self._queries.fork(metric=check_name("metric", name, known)))
 
     def crossbar(self, config: CrossbarConfig | None = None) -> CrossbarResult:

@@ -13,8 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from jitcount.capture.base.describe import Layout, autocast_state, freeze, map_leaves, tensors_in
 from jitcount.capture.base.patching import patched
 from jitcount.capture.forward import Request, capture
-from jitcount.capture.weightless.skipping import ValuesAbsentError
-from jitcount.errors import BadTypeError, ModelError, check_name
+from jitcount.errors import BadTypeError, ModelError, ValuesAbsentError, check_name
 from jitcount.graph import Graph, TensorRef
 from jitcount.memory.chunks import Chunk, ChunkError, Region, Slicing, slicing_of, split_region
 from jitcount.sources import check_model, named_modules
@@ -74,21 +73,21 @@ class _ChunkedForward:
                 Request(self._holder, *_unpack(stand_ins), engine="dispatch", tracer_warnings="none")
             ).graph
         except (ValuesAbsentError, ModelError) as error:
-            raise ChunkError(f"{self._chunk._label()} cannot be chunked: {error}") from error
+            raise ChunkError(f"{self._chunk.label()} cannot be chunked: {error}") from error
 
     def _find_slicing(self, arguments: dict[Any, Any]) -> tuple[Slicing, dict[Any, Layout]] | None:
         """Checks, without computing, that slices of these very arguments give slices of the result."""
         chunk, graph = self._chunk, self._graph(arguments)
         call = graph.module_calls[-1]
         if not call.outputs:
-            raise ChunkError(f"{chunk._label()} cannot be chunked: it returns no tensor")
+            raise ChunkError(f"{chunk.label()} cannot be chunked: it returns no tensor")
         split = split_region(graph, Region(call.start, call.stop, call.outputs[0], call), chunk)
         if split.length <= chunk.size:
             return None
         slicing = slicing_of(split, chunk)
         if _scalars(self._graph(_sliced(arguments, slicing, 0, chunk.size))) != _scalars(graph):
             raise ChunkError(
-                f"{chunk._label()} cannot be chunked: it computes with the length of dimension {chunk.dim}"
+                f"{chunk.label()} cannot be chunked: it computes with the length of dimension {chunk.dim}"
             )
         device = arguments[next(iter(slicing.arguments))].device
         return slicing, {each.key: _layout(graph, each, device) for each in call.outputs}
@@ -116,7 +115,7 @@ class _ChunkedForward:
         """Copies one chunk's tensors into place, and returns its result with the whole ones instead."""
         if len(tensors_in(part)) != len(wholes):
             raise ChunkError(
-                f"{self._chunk._label()} cannot be chunked: it returns tensors in nested containers"
+                f"{self._chunk.label()} cannot be chunked: it returns tensors in nested containers"
             )
         items = (
             part if isinstance(part, Mapping) else dict(enumerate([part] if type(part) is Tensor else part))
@@ -144,11 +143,11 @@ def chunked(model: nn.Module, plan: Iterable[Chunk]) -> Iterator[nn.Module]:
         raise BadTypeError("the plan must come from plan_chunks(), or be a list of Chunk objects")
     for index, chunk in enumerate(chunks):
         if not isinstance(chunk.region, str):
-            raise ChunkError(f"only modules can be run in chunks, and not {chunk._label()}")
+            raise ChunkError(f"only modules can be run in chunks, and not {chunk.label()}")
         inside = set(modules[check_name("module", chunk.region, modules)].modules())
         for other in chunks[:index] + chunks[index + 1 :]:
             if modules.get(other.region) in inside:
-                raise ChunkError(f"the chunk regions overlap: {chunk._label()} and {other._label()}")
+                raise ChunkError(f"the chunk regions overlap: {chunk.label()} and {other.label()}")
     with ExitStack() as stack:
         for chunk in chunks:
             module = modules[chunk.region]

@@ -20,6 +20,10 @@ class JitcountWarning(UserWarning):
     """The category of every warning that jitcount gives."""
 
 
+class BrokenRuleWarning(JitcountWarning):
+    """A built-in rule raised, which is a bug in jitcount. The tests turn this warning into an error."""
+
+
 class BadValueError(JitcountError, ValueError):
     """An argument has a value that cannot be used."""
 
@@ -39,18 +43,31 @@ class ModelError(JitcountError, RuntimeError):
     """The model raised; its exception is the cause."""
 
 
+class NotCapturedError(JitcountError):
+    """A question needs something that the capture did not keep."""
+
+
+class ValuesAbsentError(JitcountError):
+    """A model on the meta device needs a value that follows from its weights."""
+
+
 class TracerError(JitcountError, RuntimeError):
     """The JIT tracer failed on a model that runs without it."""
 
 
-def warn(message: str) -> None:
+def module_label(name: str) -> str:
+    """A module's name for a message."""
+    return f"module {name!r}" if name else "the root module"
+
+
+def warn(message: str, category: type[JitcountWarning] = JitcountWarning) -> None:
     """Warns from the first frame outside jitcount, so that the user sees their own line."""
     package = os.path.dirname(__file__) + os.sep
     level = 2
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, JitcountWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def check_name(kind: str, name: Any, known: Collection[str]) -> str:

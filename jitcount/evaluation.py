@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 from operator import add as plus
 from typing import Any
 
@@ -15,16 +15,16 @@ from tqdm.auto import tqdm
 from jitcount.analysis import Analysis
 from jitcount.capture.base.describe import tensors_in
 from jitcount.capture.batches import batch_runner
-from jitcount.capture.kernels.activity import Wanted
+from jitcount.capture.kernels.activity import ActivityOptions
 from jitcount.counting.queries import Queries
 from jitcount.counting.settings import Settings
 from jitcount.display.table import Column, Row, Table, Tabular, footnotes
-from jitcount.display.text import format_amount, format_energy, printable
-from jitcount.errors import BadTypeError, BadValueError, check_integer, check_name, warn
+from jitcount.display.text import format_energy, printable
+from jitcount.errors import BadTypeError, BadValueError, NotCapturedError, check_integer, check_name, warn
 from jitcount.handles import METRICS
 from jitcount.hardware.crossbar import CrossbarConfig, CrossbarResult, add
 from jitcount.hardware.synaptic import CONVENTIONS, SynapticEnergy
-from jitcount.sources import NotCapturedError, Source, check_model, split_inputs
+from jitcount.sources import Source, check_model, split_inputs
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,7 +80,7 @@ class Evaluation(Tabular):
             (
                 metric,
                 counts[""],
-                partial(format_amount, unit=METRICS[metric].unit),
+                METRICS[metric].unit.long,
                 " ".join(self._gaps[metric]),
             )
             for metric, counts in self._counts.items()
@@ -180,7 +180,7 @@ def evaluate(
     if crossbar is not None or "synops" in metrics:
         if not isinstance(crossbar, (CrossbarConfig, type(None))):
             raise BadTypeError(f"crossbar must be a CrossbarConfig, not {type(crossbar).__name__}")
-        wanted = Wanted(convention == "neurobench", () if crossbar is None else (crossbar.size,))
+        wanted = ActivityOptions(convention == "neurobench", () if crossbar is None else (crossbar.size,))
     if not isinstance(like, (Analysis, type(None))):
         raise BadTypeError(f"like must be an Analysis, not {type(like).__name__}")
     settings = Settings() if like is None else like._queries.settings.copy()

@@ -249,8 +249,3 @@ def walk(ops: Iterable[Op]) -> Iterator[Op]:
         yield op
         if op.children:
             yield from walk(op.children)
-
-
-def module_label(name: str) -> str:
-    """A module's name for a message."""
-    return f"module {name!r}" if name else "the root module"

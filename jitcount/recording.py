@@ -15,7 +15,7 @@ from jitcount.analysis import Analysis
 from jitcount.capture.base.patching import CAPTURE_LOCK
 from jitcount.capture.base.storages import Tracked
 from jitcount.capture.base.tree import ModuleTree
-from jitcount.capture.kernels.activity import Wanted
+from jitcount.capture.kernels.activity import ActivityOptions
 from jitcount.capture.kernels.observer import ACTIVE
 from jitcount.capture.kernels.phases import Phases
 from jitcount.capture.ops.functions import FunctionRecorder
@@ -70,7 +70,7 @@ class _Recorder:
         self, analysis: Analysis, root: Any, level: str, activity: bool, totals_only: bool, verbose: bool
     ) -> None:
         self._queries, self._root, self._verbose = analysis._queries, root, verbose
-        wanted = Wanted(effective=False, crossbar_sizes=()) if totals_only else Wanted()
+        wanted = ActivityOptions(effective=False, crossbar_sizes=()) if totals_only else ActivityOptions()
         self._session = session = Session(
             ModuleTree(root), wanted if activity else None, "input", keep_calls=not totals_only
         )

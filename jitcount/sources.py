@@ -7,14 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jitcount.errors import BadTypeError, BadValueError, JitcountError, check_name
+from jitcount.errors import BadTypeError, BadValueError, JitcountError, NotCapturedError, check_name
 from jitcount.graph import Graph
 
 ENGINES = ("auto", "jit", "dispatch")
-
-
-class NotCapturedError(JitcountError):
-    """A question needs something that the capture did not keep."""
 
 
 class Arguments(NamedTuple):
@@ -82,9 +78,9 @@ class ModelSource(Source):
     def graph(self, activity: bool, tracer_warnings: str) -> Graph:
         if self.captured is None or (activity and not self.captured.run.activity):
             from jitcount.capture.forward import Request, capture
-            from jitcount.capture.kernels.activity import Wanted
+            from jitcount.capture.kernels.activity import ActivityOptions
 
-            wanted = Wanted() if activity else None
+            wanted = ActivityOptions() if activity else None
             args, kwargs = split_inputs(self.inputs)
             request = Request(self.model, args, kwargs, self.engine, self.weightless, wanted, tracer_warnings)
             if self.cache is None:

@@ -242,6 +242,7 @@ REPLACEMENTS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore::jitcount.errors.BrokenRuleWarning")  # operands that no kernel takes
 @settings(max_examples=600)
 @given(st.randoms(use_true_random=True))
 def test_a_mutated_report_answers_or_raises_our_error(tmp_path_factory, chance):

@@ -7,7 +7,7 @@ from torch import nn
 
 import jitcount
 from jitcount.capture.base.describe import describe
-from jitcount.capture.base.facts import Plan
+from jitcount.capture.base.facts import KernelFacts
 from jitcount.graph import Call, Inputs
 from jitcount.handles import METRICS
 from tests.models import answers, count, op
@@ -87,13 +87,13 @@ def test_grouped_matmul(left, right, macs):
 def test_cudnn_recurrent_stack():
     weights = list(nn.GRU(3, 5, 2, bidirectional=True, device="meta").parameters())
     source, state = meta(7, 2, 3, dtype=torch.float32), meta(4, 2, 5, dtype=torch.float32)
-    plan = Plan(
+    facts = KernelFacts(
         aten._cudnn_rnn.default,
         (source, weights, 4, None, state, None, 3, 5, 0, 2, False, 0.0, False, True, [], None),
         {},
     )
-    call = Call(plan.schema, plan.inputs, (describe(meta(7, 2, 10)),))
-    rule = METRICS["macs"].find(plan.schema)
+    call = Call(facts.schema, facts.inputs, (describe(meta(7, 2, 10)),))
+    rule = METRICS["macs"].find(facts.schema)
     assert rule(Inputs(call), call.outputs) == 14 * 2 * 15 * ((3 + 5) + (10 + 5))
 
 

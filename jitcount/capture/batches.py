@@ -11,7 +11,7 @@ from torch import nn
 from jitcount.capture.base.snapshot import RandomState, Snapshot
 from jitcount.capture.base.tree import ModuleTree
 from jitcount.capture.forward import bypass_parallel_wrappers, explain, isolated
-from jitcount.capture.kernels.activity import Wanted
+from jitcount.capture.kernels.activity import ActivityOptions
 from jitcount.capture.session import Session
 from jitcount.errors import BadValueError
 from jitcount.graph import Graph
@@ -19,7 +19,10 @@ from jitcount.graph import Graph
 
 @contextmanager
 def batch_runner(
-    model: nn.Module, activity: Wanted | None, before_batch: Callable[[], Any] | None, contractions_only: bool
+    model: nn.Module,
+    activity: ActivityOptions | None,
+    before_batch: Callable[[], Any] | None,
+    contractions_only: bool,
 ) -> Iterator[Callable[[tuple[Any, ...], dict[str, Any]], Graph]]:
     original, random_state, tree = Snapshot(), RandomState(), ModuleTree(model)
     if any(tensor.is_meta for tensor in original.add(model)):

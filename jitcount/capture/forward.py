@@ -19,17 +19,12 @@ from jitcount.capture.base.patching import CAPTURE_LOCK
 from jitcount.capture.base.snapshot import RandomState, Snapshot
 from jitcount.capture.base.storages import Tracked
 from jitcount.capture.base.tree import ModuleTree
-from jitcount.capture.kernels.activity import Wanted
+from jitcount.capture.kernels.activity import ActivityOptions
 from jitcount.capture.kernels.observer import outer_captures_suspended
 from jitcount.capture.ops.tracer import Tracer
 from jitcount.capture.session import Session
-from jitcount.capture.weightless.skipping import (
-    StartAgainForReal,
-    ValuesAbsentError,
-    Weightless,
-    give_addresses_to_meta_tensors,
-)
-from jitcount.errors import ModelError, TracerError
+from jitcount.capture.weightless.skipping import StartAgainForReal, Weightless, give_addresses_to_meta_tensors
+from jitcount.errors import ModelError, TracerError, ValuesAbsentError
 from jitcount.graph import Graph
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -42,7 +37,7 @@ class Request:
     kwargs: dict[str, Any]
     engine: str = "auto"
     weightless: bool = True
-    activity: Wanted | None = None
+    activity: ActivityOptions | None = None
     tracer_warnings: str = "no_tracer_warning"
 
 

@@ -13,7 +13,7 @@ from jitcount.capture.base.describe import tensors_in
 from jitcount.capture.base.patching import unobserved
 from jitcount.capture.base.storages import Storages, memory_of
 from jitcount.capture.base.tree import ModuleTree
-from jitcount.capture.kernels.activity import Wanted
+from jitcount.capture.kernels.activity import ActivityOptions
 from jitcount.capture.kernels.observer import Observer
 from jitcount.capture.kernels.readers import watching_reads
 from jitcount.capture.kernels.scopes import Scopes
@@ -25,7 +25,7 @@ class Session:
     def __init__(
         self,
         tree: ModuleTree,
-        activity: Wanted | None,
+        activity: ActivityOptions | None,
         unknown_role: Role,
         keep_existing: bool = False,
         keep_calls: bool = True,

@@ -23,7 +23,7 @@ _BRACKETS = re.compile(r"(?:torch\.Size)?\s*(?:\(\[(.*)\]\)|\((.*)\)|\[(.*)\])")
 
 
 @dataclass
-class Inputs:
+class GivenInputs:
     args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
     random: bool = False
@@ -89,9 +89,9 @@ def _specs(groups: list[list[str]]) -> list[str]:
     return [spec for words, join in zip(groups, split_up) for spec in ([" ".join(words)] if join else words)]
 
 
-def parse_inputs(groups: list[list[str]], float_dtype: torch.dtype, first_name: str) -> Inputs:
+def parse_inputs(groups: list[list[str]], float_dtype: torch.dtype, first_name: str) -> GivenInputs:
     """`first_name` is what the model calls its first input; token ids and masks default to int64."""
-    inputs = Inputs()
+    inputs = GivenInputs()
     for spec in _specs(groups):
         named = re.fullmatch(r"\s*([A-Za-z_]\w*)\s*=(.*)", spec) if not Path(spec[:255]).is_file() else None
         name, text = (named[1], named[2].strip()) if named else (None, spec.strip())

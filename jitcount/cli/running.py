@@ -11,22 +11,21 @@ from torch import Tensor, nn
 
 from jitcount.analysis import Analysis
 from jitcount.capture.base.describe import summarise, tensors_in
-from jitcount.capture.weightless.skipping import ValuesAbsentError
-from jitcount.cli.inputs import Inputs, parse_dtype, parse_inputs
+from jitcount.cli.inputs import GivenInputs, parse_dtype, parse_inputs
 from jitcount.cli.targets import Target, build_target
 from jitcount.cli.views import parse_keywords
-from jitcount.errors import BadValueError, JitcountError, ModelError, check_name
+from jitcount.errors import BadValueError, JitcountError, ModelError, ValuesAbsentError, check_name
 from jitcount.recording import record
 from jitcount.sources import ENGINES, Arguments, split_inputs
 
 _OPTIMIZERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD, "none": None}
 
 
-def _inputs(options: Namespace, target: Target) -> Inputs:
+def _inputs(options: Namespace, target: Target) -> GivenInputs:
     model = target.model
     if target.inputs is not None and not options.input:
         args, kwargs = split_inputs(target.inputs)
-        inputs = Inputs(list(args), kwargs)
+        inputs = GivenInputs(list(args), kwargs)
     else:
         groups = options.input or [[spec] for spec in target.default_specs]
         if not groups and not options.arg:
@@ -83,7 +82,7 @@ def _loss(output: Any) -> tuple[Tensor, str]:
     return sum(sums[1:], sums[0]), "the sum of the outputs"
 
 
-def _training_step(model: nn.Module, inputs: Inputs, optimizer_name: str, activity: bool) -> Analysis:
+def _training_step(model: nn.Module, inputs: GivenInputs, optimizer_name: str, activity: bool) -> Analysis:
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     kind = _OPTIMIZERS[optimizer_name]
     optimizer = kind(trainable, lr=1e-3) if kind and trainable else None

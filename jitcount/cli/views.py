@@ -11,7 +11,7 @@ from jitcount.analysis import Analysis
 from jitcount.counting.settings import ANCESTOR_MODES
 from jitcount.display.text import parse_size
 from jitcount.errors import BadValueError, check_name
-from jitcount.handles import ALL_METRICS, METRICS
+from jitcount.handles import METRICS, metric_named
 from jitcount.hardware.crossbar import CrossbarConfig
 from jitcount.hardware.devices import Device
 from jitcount.hardware.synaptic import CONVENTIONS
@@ -77,7 +77,7 @@ class Views:
             if value is not None:
                 check_name(kind, value, known)
         by_event = self._crossbar is not None and self._crossbar.mode == "event"
-        by_metric = any(ALL_METRICS[name].needs_activity for name in self._metrics)
+        by_metric = any(metric_named(name).needs_activity for name in self._metrics)
         self.needs_activity = by_event or by_metric or options.synaptic_energy is not None
 
     def configure(self, analysis: Analysis) -> None:

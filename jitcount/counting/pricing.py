@@ -11,9 +11,9 @@ from typing import Any, get_args
 from msgspec import Struct
 
 from jitcount.counting.settings import Settings
-from jitcount.errors import JitcountError
-from jitcount.graph import UNSEEN_KERNEL, Call, Graph, Inputs, Number, Op, Phase, module_label
-from jitcount.handles import ALL_METRICS
+from jitcount.errors import BrokenRuleWarning, JitcountError, module_label, warn
+from jitcount.graph import UNSEEN_KERNEL, Call, Graph, Inputs, Number, Op, Phase
+from jitcount.handles import metric_named
 from jitcount.handles.ignored import IGNORED_OPS
 
 _LABELS = {"aten::_convolution": "conv", "aten::convolution": "conv", "aten::_convolution_mode": "conv"}
@@ -120,7 +120,7 @@ class Pricer:
         self._handles = settings.handles.get(metric, {})
         self._ignored = settings.ignored_ops
         self._skipped = ignored_scopes(graph, settings)
-        self._find = (lambda schema: None) if metric in settings.without_rules else ALL_METRICS[metric].find
+        self._find = (lambda schema: None) if metric in settings.without_rules else metric_named(metric).find
         self._known: dict[Call, int | None] = {}
 
     def price(self, ops: Iterable[Op], parent: str | None = None, function: str = "") -> Iterator[Entry]:
@@ -158,8 +158,9 @@ class Pricer:
         rule = self._find(schema)
         try:
             count = None if rule is None else rule(Inputs(call, op.synapse), call.outputs)
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
-            count = None  # operands that the rule was not written for: unsupported, never a guess
+        except Exception as error:
+            warn(f"jitcount's {self._metric} rule for {schema.name} raised {error!r}", BrokenRuleWarning)
+            count = None
         self._known[call] = count
         return count
 

@@ -7,10 +7,10 @@ from typing import Any
 from jitcount.counting.pricing import Counts, Pricer, UnsupportedOpError, uncalled
 from jitcount.counting.settings import Settings
 from jitcount.display.text import printable
-from jitcount.errors import warn
+from jitcount.errors import NotCapturedError, warn
 from jitcount.graph import Graph
-from jitcount.handles import ALL_METRICS
-from jitcount.sources import NotCapturedError, Source
+from jitcount.handles import metric_named
+from jitcount.sources import Source
 
 _NAMES_IN_A_MESSAGE = 8
 
@@ -42,7 +42,7 @@ class Queries:
     def counts(self, metric: str | None = None, quiet: bool = False) -> Counts:
         """`quiet` is for results that print their own gaps."""
         metric = metric or self.settings.metric
-        graph = self.graph(ALL_METRICS[metric].needs_activity)
+        graph = self.graph(metric_named(metric).needs_activity)
         counts = self._counts.get(metric)
         if counts is None or counts.graph is not graph:
             counts = self._counts[metric] = Counts(

@@ -38,8 +38,8 @@ class Column(NamedTuple):
 MODULE = Column("module", "module")
 
 
-def metric_column(key: str, title: str, unit: str) -> Column:
-    return Column(key, title, "bytes" if unit == "bytes" else "count")
+def metric_column(key: str, title: str, unit: text.Unit) -> Column:
+    return Column(key, title, unit.kind)
 
 
 @dataclass

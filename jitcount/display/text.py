@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from jitcount.errors import BadValueError, check_amount
 
@@ -47,11 +47,31 @@ def format_seconds(seconds: float) -> str:
     return _scaled(seconds * 1e9, 1000, ["ns", "µs", "ms", "s"], 2)
 
 
-def format_amount(amount: float, unit: str) -> str:
-    """With its unit, as in "4.089 GMACs"."""
-    if unit == "bytes":
-        return format_bytes(amount)
-    return format_count(amount, unit) if unit in ("MACs", "FLOPs") else f"{format_count(amount)} {unit}"
+class Unit(NamedTuple):
+    """What an amount is of, and so how it is written."""
+
+    name: str
+    takes_prefix: bool = False  # "4.089 GMACs", and not "4.089 G MACs"
+
+    @property
+    def kind(self) -> str:
+        """The kind of a table's column in this unit."""
+        return "bytes" if self == BYTES else "count"
+
+    def short(self, amount: float) -> str:
+        """For a place that names the unit already, such as a column: "4.089 G"."""
+        return format_bytes(amount) if self == BYTES else format_count(amount)
+
+    def long(self, amount: float) -> str:
+        """With the unit's name: "4.089 GMACs"."""
+        if self == BYTES:
+            return format_bytes(amount)
+        if self.takes_prefix:
+            return format_count(amount, self.name)
+        return f"{format_count(amount)} {self.name}"
+
+
+BYTES = Unit("bytes")
 
 
 def parse_size(size: Any, what: str = "the budget") -> int:

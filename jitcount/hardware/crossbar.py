@@ -12,8 +12,8 @@ from jitcount.counting.queries import Queries
 from jitcount.counting.settings import ANCESTOR_MODES
 from jitcount.display.table import MODULE, Column, Row, Table, Tabular
 from jitcount.display.text import format_energy
-from jitcount.errors import BadTypeError, BadValueError, check_amount, check_integer, check_name
-from jitcount.graph import Graph, Inputs, Op, Spikes, module_label
+from jitcount.errors import BadTypeError, BadValueError, check_amount, check_integer, check_name, module_label
+from jitcount.graph import Graph, Inputs, Op, Spikes
 from jitcount.handles import macs
 from jitcount.handles.contractions import CONTRACTIONS
 from jitcount.handles.crossbar import DEFAULT_SIZE, Layer, map_layer

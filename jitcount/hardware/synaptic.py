@@ -9,8 +9,8 @@ from jitcount.counting.pricing import UnsupportedOpError, add_up, counted_kernel
 from jitcount.counting.queries import Queries
 from jitcount.display.table import MODULE, Column, Row, Table, Tabular, footnotes
 from jitcount.display.text import format_count, format_energy
-from jitcount.errors import BadValueError, check_amount, check_name
-from jitcount.graph import Inputs, Op, module_label
+from jitcount.errors import BadValueError, check_amount, check_name, module_label
+from jitcount.graph import Inputs, Op
 from jitcount.handles import macs
 from jitcount.hardware.crossbar import add
 

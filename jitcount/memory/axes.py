@@ -9,7 +9,7 @@ from jitcount.handles.attention import HEADS_FIRST
 from jitcount.handles.contractions import FACTORS
 from jitcount.handles.elementwise import is_elementwise
 from jitcount.handles.ignored import MOVEMENT, OVERWRITING, SHAPE_ONLY
-from jitcount.handles.registry import Table, family, names
+from jitcount.handles.registry import RuleTable, family, names
 from jitcount.values import Value
 
 # By argument position: its dimension that lines up. An argument that is left out is needed whole.
@@ -20,7 +20,7 @@ class Mixes(Exception):
     """The kernel cannot make a part of its result from the same part of its operands."""
 
 
-_RULES: Table[Callable[[Inputs, Value, int], Dims]] = Table()
+_RULES: RuleTable[Callable[[Inputs, Value, int], Dims]] = RuleTable()
 _COPIES = names("_to_copy clone tril triu") | OVERWRITING
 # They give the same values wherever along a dimension they are asked for.
 _UNIFORM = SHAPE_ONLY | names("zeros ones full empty empty_strided rand randn")

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from jitcount.errors import BadTypeError, BadValueError, check_integer
-from jitcount.graph import Graph, ModuleCall, Op, Storage, TensorRef, module_label
+from jitcount.errors import BadTypeError, BadValueError, check_integer, module_label
+from jitcount.graph import Graph, ModuleCall, Op, Storage, TensorRef
 from jitcount.handles.ignored import SHAPE_ONLY
 from jitcount.memory.axes import MIXES, Mixes, attends, depends_on_position, operand_dims
 from jitcount.memory.lifetimes import Block, op_boundaries
@@ -40,7 +40,7 @@ class Chunk:
         object.__setattr__(self, "dim", check_integer("a chunk's dim", self.dim, minimum=None))
         object.__setattr__(self, "size", check_integer("a chunk's size", self.size))
 
-    def _label(self) -> str:
+    def label(self) -> str:
         region = self.region
         return module_label(region) if isinstance(region, str) else f"ops {region.start} to {region.stop - 1}"
 
@@ -59,7 +59,7 @@ def regions_of(graph: Graph, chunk: Chunk) -> list[Region]:
         calls = [call for call in graph.module_calls if graph.scopes[call.scope].module == index]
         if not calls or not all(call.outputs for call in calls):
             why = "returns no tensor" if calls else "was never called"
-            raise ChunkError(f"{chunk._label()} cannot be chunked: it {why}")
+            raise ChunkError(f"{chunk.label()} cannot be chunked: it {why}")
         return [Region(call.start, call.stop, call.outputs[0], call) for call in calls]
     ops = chunk.region
     if ops.step != 1 or not 0 <= ops.start < ops.stop <= len(graph.ops):
@@ -72,7 +72,7 @@ def regions_of(graph: Graph, chunk: Chunk) -> list[Region]:
             return [
                 Region(start, stop, TensorRef(0, op.writes[0], 0, tensor.dims, tensor.strides or ()), None)
             ]
-    raise ChunkError(f"{chunk._label()} cannot be chunked: they make no tensor")
+    raise ChunkError(f"{chunk.label()} cannot be chunked: they make no tensor")
 
 
 def _locate(shape: Sequence[int], strides: Sequence[int], step: int, length: int) -> tuple[int, int] | None:
@@ -246,16 +246,14 @@ def split_region(graph: Graph, region: Region, chunk: Chunk) -> Split:
     shape = region.output.shape
     if not -len(shape) <= chunk.dim < len(shape) or len(region.output.strides) != len(shape):
         raise ChunkError(
-            f"{chunk._label()} has an output of shape {shape}, which has no dimension {chunk.dim}"
+            f"{chunk.label()} has an output of shape {shape}, which has no dimension {chunk.dim}"
         )
     if shape[chunk.dim] <= 1:
         return Split(region, shape[chunk.dim])
     try:
         return _Follower(graph, region, chunk.dim).follow()
     except Mixes as reason:
-        raise ChunkError(
-            f"{chunk._label()} cannot be chunked along dimension {chunk.dim}: {reason}"
-        ) from None
+        raise ChunkError(f"{chunk.label()} cannot be chunked along dimension {chunk.dim}: {reason}") from None
 
 
 def apply_chunks(graph: Graph, blocks: dict[Storage, Block], chunks: Sequence[Chunk]) -> list[Block]:
@@ -264,13 +262,13 @@ def apply_chunks(graph: Graph, blocks: dict[Storage, Block], chunks: Sequence[Ch
     )
     for (first, one), (second, other) in pairwise(placed):
         if second.start < first.stop:
-            raise ChunkError(f"the chunk regions overlap: {one._label()} and {other._label()}")
+            raise ChunkError(f"the chunk regions overlap: {one.label()} and {other.label()}")
     blocks, pieces = dict(blocks), []
     for region, chunk in placed:
         split = split_region(graph, region, chunk)
         if graph.run.recorded and (kept := _kept_for_backward(graph, split)):
             raise ChunkError(
-                f"{chunk._label()} cannot be chunked: {kept} reads its tensors in the backward pass"
+                f"{chunk.label()} cannot be chunked: {kept} reads its tensors in the backward pass"
             )
         pieces += split.apply(blocks, graph.kernels, chunk.size)
     return [*blocks.values(), *pieces]
@@ -296,7 +294,7 @@ def slicing_of(split: Split, chunk: Chunk) -> Slicing:
     call = split.region.call
 
     def refuse(reason: str) -> ChunkError:
-        return ChunkError(f"{chunk._label()} cannot be run on slices along dimension {chunk.dim}: {reason}")
+        return ChunkError(f"{chunk.label()} cannot be run on slices along dimension {chunk.dim}: {reason}")
 
     if call is None or split.obstacle:
         raise refuse(split.obstacle or "only modules can")

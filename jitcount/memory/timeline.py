@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from jitcount.display.table import MODULE, Column, Row, Table, Tabular, footnotes
 from jitcount.display.text import format_bytes
-from jitcount.errors import BadTypeError, BadValueError, check_integer, check_name
-from jitcount.graph import Graph, Storage, module_label
+from jitcount.errors import BadTypeError, BadValueError, check_integer, check_name, module_label
+from jitcount.graph import Graph, Storage
 from jitcount.memory.chunks import Chunk, apply_chunks
 from jitcount.memory.lifetimes import LIFETIMES, Block, find_blocks, live_bytes, op_boundaries
 
@@ -193,7 +193,7 @@ class Timeline(Tabular):
         notes += [f"  and {len(tensors) - _PRINTED_TENSORS} more"] * (len(tensors) > _PRINTED_TENSORS)
         heading = [self._headline(), f"Lifetime: {self.lifetime}"]
         heading += [
-            f"Chunked: {each._label()}, {each.size} at a time along dimension {each.dim}"
+            f"Chunked: {each.label()}, {each.size} at a time along dimension {each.dim}"
             for each in self.chunks
         ]
         if self._read_in_backward:

@@ -10,15 +10,15 @@ from typing import Any
 from jitcount.analysis import JitModelAnalysis, load
 from jitcount.counting.queries import Queries
 from jitcount.display.table import MODULE, Column, Row, Table, Tabular, footnotes
-from jitcount.display.text import format_bytes, format_count
+from jitcount.display.text import BYTES, Unit
 from jitcount.errors import BadTypeError, check_name
-from jitcount.handles import ALL_METRICS, CUSTOM
+from jitcount.handles import CUSTOM, METRICS, default_metrics, metric_named
 from jitcount.memory.timeline import Timeline
-from jitcount.report.summary import DEFAULT_METRICS
 
-UNITS = {"parameters": "parameters", "peak_memory": "bytes"} | {
-    key: each.unit for key, each in ALL_METRICS.items()
-}
+
+def units() -> dict[str, Unit]:
+    own = {"parameters": Unit("parameters"), "peak_memory": BYTES}
+    return own | {each.name: each.unit for each in (*METRICS.values(), CUSTOM)}
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Diff(Tabular, dict[str, MetricDiff]):
         ]
         rows = []
         for metric, each in self.items():
-            show = format_bytes if UNITS[metric] == "bytes" else format_count
+            show = units()[metric].short
             pairs: dict[str, tuple[Any, Any]] = {"": (each.before, each.after), **each.changed}
             pairs |= {name: (None, count) for name, count in each.added.items()}
             pairs |= {name: (count, None) for name, count in each.removed.items()}
@@ -109,14 +109,14 @@ def _queries_of(analysis: Any) -> Queries:
 
 def _shared_metrics(sides: list[Queries]) -> list[str]:
     own = [side.settings.metric for side in sides]
-    if CUSTOM in own:
-        return ["parameters", CUSTOM]
-    runs = [side.graph(ALL_METRICS[metric].needs_activity).run for side, metric in zip(sides, own)]
+    if CUSTOM.name in own:
+        return ["parameters", CUSTOM.name]
+    runs = [side.graph(metric_named(metric).needs_activity).run for side, metric in zip(sides, own)]
     optional = {
         "synops": all(run.activity for run in runs),
         "peak_memory": not any(run.totals_only for run in runs),
     }
-    metrics = dict.fromkeys(["parameters", *DEFAULT_METRICS, *own, *optional])
+    metrics = dict.fromkeys(["parameters", *default_metrics(), *own, *optional])
     return [metric for metric in metrics if optional.get(metric, True)]
 
 
@@ -128,7 +128,7 @@ def diff(before: Any, after: Any, *, metrics: Sequence[str] | str | None = None)
     for metric in (
         _shared_metrics(sides) if metrics is None else [metrics] if isinstance(metrics, str) else metrics
     ):
-        check_name("metric", metric, UNITS)
+        check_name("metric", metric, units())
         (old, old_gaps), (new, new_gaps) = (_by_module(side, metric) for side in sides)
         result[metric] = MetricDiff(
             old[""],

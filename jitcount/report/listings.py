@@ -8,7 +8,7 @@ from jitcount.counting.pricing import Entry
 from jitcount.counting.queries import Queries
 from jitcount.display.table import MODULE, Column, Row, Table, Tabular, footnotes, metric_column
 from jitcount.graph import Graph
-from jitcount.handles import ALL_METRICS
+from jitcount.handles import metric_named
 
 
 def op_row(graph: Graph, entry: Entry) -> Row:
@@ -32,7 +32,7 @@ def list_ops(queries: Queries, module: str) -> Table:
     columns = [
         MODULE,
         *(Column(key, key) for key in keys),
-        Column("count", ALL_METRICS[metric].title, "integer"),
+        Column("count", metric_named(metric).title, "integer"),
     ]
     rows = [op_row(graph, entry) for entry in counts.within(module, queries.settings.ancestor_mode)]
     return Table(columns, rows, notes=footnotes(queries.gaps(counts, metric)))
@@ -45,7 +45,7 @@ class AncestorComparison(Tabular, dict[str, tuple[Any, Any]]):
     _gaps: tuple[str, ...] = ()
 
     def _table(self, for_export: bool = False) -> Table:
-        metric = ALL_METRICS[self._metric]
+        metric = metric_named(self._metric)
         columns = [MODULE, *(metric_column(mode, mode, metric.unit) for mode in ("owner", "caller"))]
         rows = [
             Row({"module": name, "owner": owner, "caller": caller}) for name, (owner, caller) in self.items()

@@ -11,14 +11,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from jitcount.counting.pricing import uncalled
 from jitcount.counting.settings import ANCESTOR_MODES
 from jitcount.display import text
-from jitcount.handles import ALL_METRICS, CUSTOM
+from jitcount.handles import CUSTOM, metric_named
 from jitcount.hardware.crossbar import CrossbarConfig, price_crossbars
 from jitcount.hardware.devices import Device
 from jitcount.hardware.roofline import Roofline
 from jitcount.memory.chunks import Chunk
 from jitcount.memory.planner import ChunkPlan
 from jitcount.memory.timeline import Timeline
-from jitcount.report.difference import UNITS, Diff
+from jitcount.report.difference import Diff, units
 
 if TYPE_CHECKING:
     from jitcount.report.summary import Report
@@ -47,15 +47,11 @@ def _templates() -> Environment:
     return environment
 
 
-def _format(amount: float, unit: str) -> str:
-    return text.format_bytes(amount) if unit == "bytes" else text.format_count(amount)
-
-
 def _tree(report: Report) -> dict[str, Any]:
     graph = report._graph
     columns = [{"title": "parameters", "bytes": False}]
     columns += [
-        {"title": ALL_METRICS[key].title, "bytes": ALL_METRICS[key].unit == "bytes"}
+        {"title": metric_named(key).title, "bytes": metric_named(key).unit == text.BYTES}
         for key in report._metrics
     ]
     modes = {}
@@ -128,7 +124,7 @@ def report_page(
     chunked = roofline = crossbar = None
     if chunks is not None:
         chunked = Timeline(queries.detailed_graph("a chunk plan"), "eager", chunks, report._mode)
-    if device is not None or (timeline is not None and report._lead != CUSTOM):
+    if device is not None or (timeline is not None and report._lead != CUSTOM.name):
         roofline = Roofline(
             queries, device if isinstance(device, Device) else Device.preset(device or _DEFAULT_DEVICE)
         )
@@ -136,9 +132,9 @@ def report_page(
         crossbar = price_crossbars(queries, config or CrossbarConfig())
     figures = [("parameters", text.format_count(graph.parameter_counts[0]), False)]
     for metric, column in report._totals(report._mode).items():
-        title = "memory traffic" if metric == "memory" else ALL_METRICS[metric].title
+        title = metric_named(metric).label or metric_named(metric).title
         incomplete = bool(queries.gaps(report._counts[metric], metric))
-        figures.append((title, _format(column[0], ALL_METRICS[metric].unit), incomplete))
+        figures.append((title, metric_named(metric).unit.short(column[0]), incomplete))
     if timeline is not None:
         figures.append(("peak memory", text.format_bytes(timeline.peak_bytes), bool(graph.run.gaps)))
     if crossbar is not None:
@@ -175,7 +171,7 @@ def diff_page(result: Diff) -> str:
     figures = [
         (
             metric.replace("_", " "),
-            *(_format(total, UNITS[metric]) for total in (each.before, each.after)),
+            *(units()[metric].short(total) for total in (each.before, each.after)),
             each,
         )
         for metric, each in result.items()

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from jitcount.counting.pricing import add_up, uncalled
 from jitcount.counting.queries import Queries
 from jitcount.display.table import INCOMPLETE, MODULE, Column, Row, Table, Tabular, footnotes, metric_column
-from jitcount.display.text import format_amount, format_count
-from jitcount.errors import BadValueError, check_integer, check_name
+from jitcount.display.text import format_count
+from jitcount.errors import BadValueError, check_integer
 from jitcount.graph import Graph, walk
-from jitcount.handles import ALL_METRICS, CUSTOM
+from jitcount.handles import CUSTOM, default_metrics, metric_named
 from jitcount.memory.timeline import Timeline
 
 if TYPE_CHECKING:
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from jitcount.hardware.devices import Device
     from jitcount.memory.chunks import Chunk
 
-DEFAULT_METRICS = ("macs", "flops", "memory")
 _PRINTED_DEPTH = 3
 _FEWEST_FOLDED = 3
 _PHASES = ("forward", "backward", "recompute", "optimizer")
@@ -46,7 +45,7 @@ class Report(Tabular):
     ) -> None:
         own = queries.settings.metric
         if metrics is None:
-            metrics = [own] if own == CUSTOM else dict.fromkeys([*DEFAULT_METRICS, own])  # type: ignore[assignment]
+            metrics = [own] if own == CUSTOM.name else dict.fromkeys([*default_metrics(), own])  # type: ignore[assignment]
             lead = own
         else:
             metrics = [metrics] if isinstance(metrics, str) else list(metrics)
@@ -54,10 +53,10 @@ class Report(Tabular):
                 raise BadValueError("a report needs at least one metric")
             lead = metrics[0]
         self._queries, self._fold, self._phases, self._lead = queries, fold, phases, lead
-        self._metrics = [check_name("metric", metric, ALL_METRICS) for metric in dict.fromkeys(metrics or ())]
+        self._metrics = [metric_named(metric).name for metric in dict.fromkeys(metrics or ())]
         self._depth = None if depth is None else check_integer("depth", depth, minimum=0)
         self._top = None if top is None else check_integer("top", top)
-        self._graph = queries.graph(any(ALL_METRICS[metric].needs_activity for metric in self._metrics))
+        self._graph = queries.graph(any(metric_named(metric).needs_activity for metric in self._metrics))
         self._counts = {metric: queries.counts(metric, quiet=True) for metric in self._metrics}
         self._root = self._graph.module_index(module)
         self._mode = queries.settings.ancestor_mode
@@ -139,11 +138,11 @@ class Report(Tabular):
         lead, idle = totals[self._lead], uncalled(graph, self._queries.settings)
         columns = [MODULE, Column("type", "type"), Column("parameters", "params", "count")]
         for metric in self._metrics:
-            columns.append(metric_column(metric, ALL_METRICS[metric].title, ALL_METRICS[metric].unit))
+            columns.append(metric_column(metric, metric_named(metric).title, metric_named(metric).unit))
             columns.append(Column(f"{metric}_share", "%", "share"))
         split = self._split_by_phase() if self._phases else []
         phases = [phase for phase in _PHASES if split and (phase != "recompute" or phase in split[0])]
-        split_metric = ALL_METRICS[self._lead]
+        split_metric = metric_named(self._lead)
         columns += [metric_column(each, f"{each} {split_metric.title}", split_metric.unit) for each in phases]
 
         rows, folded = [], False
@@ -199,12 +198,10 @@ class Report(Tabular):
     def _heading(self, totals: dict[str, list[Any]]) -> list[str]:
         figures = [f"{format_count(self._graph.parameter_counts[0])} parameters"]
         for metric, column in totals.items():
-            unit = ALL_METRICS[metric].unit
-            what = {"memory": " of memory traffic", "memory_read": " read", "memory_write": " written"}.get(
-                metric, ""
-            )
             mark = INCOMPLETE * bool(self._queries.gaps(self._counts[metric], metric))
-            figures.append(format_amount(column[0], unit) + what + mark)
+            figures.append(
+                metric_named(metric).phrase.format(metric_named(metric).unit.long(column[0])) + mark
+            )
         peak = [self._timeline._headline()] if self._timeline else []
         return [f"{self._title()}: {self._conditions()}", ", ".join(figures), *peak]
 
@@ -230,7 +227,7 @@ class Report(Tabular):
             )
         if any(op.phase == "recompute" for op in graph.ops):
             remarks.append("The backward phase includes the forward work that checkpointing recomputed.")
-        if any(ALL_METRICS[metric].needs_activity for metric in self._metrics):
+        if any(metric_named(metric).needs_activity for metric in self._metrics):
             remarks += graph.run.activity_caveats()
         return remarks
 

@@ -7,7 +7,7 @@ from math import prod
 
 from jitcount.counting.settings import Settings
 from jitcount.graph import Call, Graph, Inputs, Op, walk
-from jitcount.handles import ALL_METRICS
+from jitcount.handles import CUSTOM, METRICS
 from jitcount.handles.crossbar import map_layer
 from jitcount.saved.format import Document, Inconsistent
 from jitcount.values import Value
@@ -100,7 +100,7 @@ def check_document(document: Document) -> None:
 
 
 def check_graph(graph: Graph, settings: Settings) -> None:
-    _require(settings.metric in ALL_METRICS, f"its metric {settings.metric!r} is unknown")
+    _require(settings.metric in (*METRICS, CUSTOM.name), f"its metric {settings.metric!r} is unknown")
     kernels, arities = graph.kernels, dict[Call, tuple[int, int]]()
     for index, op in enumerate(kernels):
         _require(

@@ -53,7 +53,7 @@ def schema_from(text: str, tags: tuple[Any, ...] = ()) -> Schema:
     return Schema(source.name, tuple(each.name for each in arguments), written, outs, frozenset(labels))
 
 
-class Plan:
+class KernelFacts:
     """One operator on one set of argument layouts and constants. It outlives the run, so keeps no tensor."""
 
     def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -183,10 +183,10 @@ def _is_composite(func: Any, tensors: list[Tensor]) -> bool:
     )
 
 
-_memos: dict[Any, dict[Any, Plan]] = {}
+_memos: dict[Any, dict[Any, KernelFacts]] = {}
 
 
-def plan_memo() -> dict[Any, Plan]:
+def facts_memo() -> dict[Any, KernelFacts]:
     """The plans made so far under the settings that steer torch's choice of layouts."""
     backends = torch.backends
     settings = (
@@ -198,7 +198,7 @@ def plan_memo() -> dict[Any, Plan]:
     return _memos.setdefault(settings, {})
 
 
-def remember(memo: dict[Any, Plan], key: Any, plan: Plan, limit: int) -> None:
+def remember(memo: dict[Any, KernelFacts], key: Any, facts: KernelFacts, limit: int) -> None:
     if len(memo) >= limit:
         memo.clear()
-    memo[key] = plan
+    memo[key] = facts

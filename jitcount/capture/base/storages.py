@@ -22,12 +22,12 @@ _ORIGINS = {"parameter": FROM_PARAMETER, "buffer": FROM_BUFFER, "input": FROM_IN
 class Tracked(weakref.ref):
     """What the capture knows about a live storage."""
 
-    __slots__ = ("blank", "computed", "deferred", "key", "origin", "source", "storage")
+    __slots__ = ("blank", "computed", "deferred", "derived_from", "key", "storage", "weight_number")
 
     key: int
     storage: Storage
-    origin: int
-    source: int  # the number of the weight that it was derived from, or 0
+    derived_from: int
+    weight_number: int  # the number of the weight that it was derived from, or 0
     computed: bool  # False: its contents were never worked out
     deferred: bool  # a weightless run skips the kernels that use it
     blank: Op | None  # the op that allocated it, until some kernel writes to it
@@ -48,7 +48,7 @@ class Storages:
         self.held: Counter[str] = Counter()
         # The memory of all that was there before the run, which a replay starts from.
         self.existing: dict[Storage, Any] | None = {} if keep_existing else None
-        self.has_absent_values = False
+        self.has_meta_tensors = False
         self._unknown_role = unknown_role
         self._sources = 0
 
@@ -61,7 +61,7 @@ class Storages:
         tracked = Tracked(memory, self._on_free)
         tracked.key = key = id(memory)
         tracked.storage = Storage(nbytes, role, born)
-        tracked.origin, tracked.source = origin, source
+        tracked.derived_from, tracked.weight_number = origin, source
         tracked.computed, tracked.deferred, tracked.blank = True, False, None
         self.live[key] = tracked
         return tracked
@@ -91,7 +91,7 @@ class Storages:
 
     def mark_absent(self, tracked: Tracked) -> None:
         tracked.computed, tracked.deferred = False, True
-        self.has_absent_values = True
+        self.has_meta_tensors = True
 
     def reassign(self, tracked: Tracked, role: Role) -> None:
         storage = tracked.storage

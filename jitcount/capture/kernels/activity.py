@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from jitcount.capture.base.describe import is_ordinary, is_strided
-from jitcount.capture.base.facts import Plan
+from jitcount.capture.base.facts import KernelFacts
 from jitcount.capture.base.storages import FROM_INPUT, FROM_PARAMETER, Tracked
 from jitcount.errors import BadTypeError
 from jitcount.graph import Activity, Spikes, Synapse
@@ -23,7 +23,7 @@ _NUMPY_DTYPES = {torch.float32, torch.float64, torch.bool, torch.uint8, torch.in
 _BLOCK = 1 << 16  # elements tested at once: they stay in cache, and a dense input fails early
 
 
-class Wanted(NamedTuple):
+class ActivityOptions(NamedTuple):
     """Which counts to take beside SynOps. Each costs passes over the data."""
 
     effective: bool = True  # NeuroBench's, which must look at every input and weight
@@ -64,42 +64,44 @@ def is_binary_tensor(tensor: Tensor) -> bool:
 
 
 def observe_synapse(
-    plan: Plan,
+    facts: KernelFacts,
     args: Any,
     tensors: list[Tensor],
     inputs: list[Tracked],
     offsets: list[int],
-    wanted: Wanted | None,
+    wanted: ActivityOptions | None,
 ) -> Synapse:
-    name = plan.schema.name
+    name = facts.schema.name
     if name in CONVOLUTIONS:
-        synapse = Synapse(1, (inputs[1].source, offsets[1]))
+        synapse = Synapse(1, (inputs[1].weight_number, offsets[1]))
         synapse.activity = _convolution(args, wanted) if wanted else None
     elif name in FACTORS and not any(tensor.is_nested for tensor in tensors):
         left, right = FACTORS[name]
         ranks = [_weight_rank(inputs[index]) for index in (left, right)]
         weight = None if not any(ranks) else left if ranks[0] > ranks[1] else right
-        synapse = Synapse(weight, (0, 0) if weight is None else (inputs[weight].source, offsets[weight]))
+        synapse = Synapse(
+            weight, (0, 0) if weight is None else (inputs[weight].weight_number, offsets[weight])
+        )
         if wanted:
             synapse.activity = _product(
                 args[left], args[right], None if weight is None else weight == right, wanted
             )
     else:
         synapse = Synapse()
-        if wanted and not _spikes_may_enter(plan, args, tensors):
+        if wanted and not _spikes_may_enter(facts, args, tensors):
             synapse.activity = Activity(spiking=False)
     return synapse
 
 
 def _weight_rank(tracked: Tracked) -> int:
-    return 0 if tracked.origin & FROM_INPUT else 2 if tracked.origin & FROM_PARAMETER else 1
+    return 0 if tracked.derived_from & FROM_INPUT else 2 if tracked.derived_from & FROM_PARAMETER else 1
 
 
-def _spikes_may_enter(plan: Plan, args: Any, tensors: list[Tensor]) -> bool:
+def _spikes_may_enter(facts: KernelFacts, args: Any, tensors: list[Tensor]) -> bool:
     """For a fused kernel: whether an operand that it multiplies is spiking."""
-    named = dict(zip(plan.schema.arguments, args))
+    named = dict(zip(facts.schema.arguments, args))
     operands = [named[name] for name in ("query", "key", "value", "input") if name in named] or tensors[:1]
-    return any(each.is_nested or is_binary_tensor(each) for each in operands) or plan.schema.name.startswith(
+    return any(each.is_nested or is_binary_tensor(each) for each in operands) or facts.schema.name.startswith(
         "sj_"
     )
 
@@ -153,7 +155,7 @@ def _tap_slices(size: int, out: int, taps: int, stride: int, pad: int, gap: int)
     return pairs
 
 
-def _convolution(args: Any, wanted: Wanted) -> Activity:
+def _convolution(args: Any, wanted: ActivityOptions) -> Activity:
     source, weight, _, stride, padding, dilation, transposed, extra, groups = args[:9]
     values, kernel = _as_array(source), tuple(weight.shape[2:])
     stride, padding, dilation, extra = (
@@ -224,7 +226,7 @@ def _receptive_fields(bits: Bits, sides: list[int], axes: list[list[tuple[slice,
     return bits
 
 
-def _product(left: Tensor, right: Tensor, weight_on_right: bool | None, wanted: Wanted) -> Activity:
+def _product(left: Tensor, right: Tensor, weight_on_right: bool | None, wanted: ActivityOptions) -> Activity:
     # Both become (batch, free, inner), with the weights, if there are any, second.
     left, right = (each if is_strided(each) else each.to_dense() for each in (left, right))
     first, second = (

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jitcount.capture.base.describe import freeze
-from jitcount.capture.base.facts import COMPOSITE, Plan, plan_memo, remember
+from jitcount.capture.base.facts import COMPOSITE, KernelFacts, facts_memo, remember
 from jitcount.capture.base.patching import TensorBase, get_tracing_state, set_tracing_state
 from jitcount.capture.base.storages import FROM_INPUT, Storages, Tracked, is_wrapper, memory_of
 from jitcount.capture.kernels import canary
-from jitcount.capture.kernels.activity import Wanted, observe_synapse
+from jitcount.capture.kernels.activity import ActivityOptions, observe_synapse
 from jitcount.capture.kernels.scopes import Scopes
 from jitcount.graph import UNSEEN_KERNEL, Call, Op, Schema
 
@@ -39,7 +39,7 @@ class Observer(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # the wrapper that this asks for slows each kernel, and nothing compiles in a capture
 
-    def __init__(self, scopes: Scopes, storages: Storages, activity: Wanted | None = None) -> None:
+    def __init__(self, scopes: Scopes, storages: Storages, activity: ActivityOptions | None = None) -> None:
         super().__init__()
         self.scopes, self.storages, self.activity = scopes, storages, activity
         self.ops: list[Op] = []
@@ -55,7 +55,7 @@ class Observer(TorchDispatchMode):
         # If set, routine kernels on activations go unrecorded; untracked memory is then an activation.
         self.contractions_only = False
         self._routine: dict[int, bool] = {}  # by operator: whether it works in place
-        self.memo = plan_memo()
+        self.memo = facts_memo()
         self.memo_limit = 10_000
 
     @contextmanager
@@ -87,20 +87,20 @@ class Observer(TorchDispatchMode):
             key: Any = (id(func), freeze(args, tensors))
             if kwargs:
                 key = (key, tuple(kwargs), freeze(kwargs.values(), tensors))
-            plan = self.memo.get(key)
-            if plan is None:
-                plan = Plan(func, args, kwargs)
-                remember(self.memo, key, plan, self.memo_limit)
-            if self.contractions_only and plan.is_routine:
-                self._routine[id(func)] = bool(plan.written)
-            if not plan.decomposes and plan.schema.name != "higher_order::cond":
-                return self._run(plan, args, kwargs, tensors, state)
+            facts = self.memo.get(key)
+            if facts is None:
+                facts = KernelFacts(func, args, kwargs)
+                remember(self.memo, key, facts, self.memo_limit)
+            if self.contractions_only and facts.is_routine:
+                self._routine[id(func)] = bool(facts.written)
+            if not facts.decomposes and facts.schema.name != "higher_order::cond":
+                return self._run(facts, args, kwargs, tensors, state)
         finally:
             self.busy = False
             if state:
                 set_tracing_state(state)
         with self:
-            if plan.decomposes:
+            if facts.decomposes:
                 return func._op_dk(COMPOSITE, *args, **kwargs)
             predicate, on_true, on_false, operands = args
             return (on_true if predicate else on_false)(*operands)
@@ -113,41 +113,46 @@ class Observer(TorchDispatchMode):
         if tracked is None:
             return True
         in_place = self._routine[id(func)]
-        return bool(tracked.origin & FROM_INPUT) and not (in_place and tracked.storage.born is None)
+        return bool(tracked.derived_from & FROM_INPUT) and not (in_place and tracked.storage.born is None)
 
     def _run(
-        self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor], state: Any
+        self,
+        facts: KernelFacts,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[Tensor],
+        state: Any,
     ) -> Any:
         storages, weightless = self.storages, self.weightless
         live = storages.live
-        if plan.is_constant and id(memory_of(tensors[0])) not in live:
+        if facts.is_constant and id(memory_of(tensors[0])) not in live:
             self._adopt_constant(tensors[0])
         inputs = [storages.find(tensor) for tensor in tensors]
-        offsets = [_offset_of(tensor) for tensor in tensors] if plan.replayable else [0] * len(tensors)
+        offsets = [_offset_of(tensor) for tensor in tensors] if facts.replayable else [0] * len(tensors)
         origin = source = 0
-        for index in plan.used:
+        for index in facts.used:
             tracked = inputs[index]
-            origin |= tracked.origin
-            source = source or tracked.source
-            if tracked.blank is not None and index in plan.needs_data:
+            origin |= tracked.derived_from
+            source = source or tracked.weight_number
+            if tracked.blank is not None and index in facts.needs_data:
                 self.check_blank(tracked)
-        self.read_values |= plan.reads_values
-        self.drew_random |= plan.is_random
-        skipped = weightless is not None and weightless.decide(plan, args, kwargs, tensors, inputs)
+        self.read_values |= facts.reads_values
+        self.drew_random |= facts.is_random
+        skipped = weightless is not None and weightless.decide(facts, args, kwargs, tensors, inputs)
         synapse = (
-            observe_synapse(plan, args, tensors, inputs, offsets, self.activity)
-            if plan.is_contraction
+            observe_synapse(facts, args, tensors, inputs, offsets, self.activity)
+            if facts.is_contraction
             else None
         )
-        if plan.written or plan.generator:
-            self._guard(plan, args, kwargs, tensors, inputs, skipped)
+        if facts.written or facts.generator:
+            self._guard(facts, args, kwargs, tensors, inputs, skipped)
 
         outputs: list[Tensor] = []
         if weightless is not None and skipped:
-            result, call = weightless.skip(plan, args, kwargs, tensors, outputs)
+            result, call = weightless.skip(facts, args, kwargs, tensors, outputs)
         else:
-            result = plan.func(*args, **kwargs)
-            call = plan.call_for(result, outputs)
+            result = facts.func(*args, **kwargs)
+            call = facts.call_for(result, outputs)
 
         # Tuples, which the garbage collector stops visiting; lists would slow it as the run grows.
         op = Op(
@@ -162,7 +167,7 @@ class Observer(TorchDispatchMode):
                 tracked = storages.track(memory, "activation", storages.clock, origin, source)
                 if skipped:
                     tracked.computed, tracked.deferred = False, True
-                elif plan.is_blank and tracked.storage.nbytes:
+                elif facts.is_blank and tracked.storage.nbytes:
                     tracked.blank = op
                     # Any kernel may be the first to read it, so from here on none goes unrecorded.
                     self.contractions_only = False
@@ -171,14 +176,14 @@ class Observer(TorchDispatchMode):
                         canary.plant(memory)
             made.append(tracked)
         op.writes = tuple([each.storage for each in made])
-        for index in plan.written:
-            self._after_write(plan, inputs[index], origin, source, skipped)
-        if plan.is_constant and self.exported_in == op.scope and tensors[0].numel() > 1:
+        for index in facts.written:
+            self._after_write(facts, inputs[index], origin, source, skipped)
+        if facts.is_constant and self.exported_in == op.scope and tensors[0].numel() > 1:
             op.call, self.exported_in = Call(_UNSEEN, call.inputs, call.outputs), None
         storages.clock += 1
         self.ops.append(op)
         if weightless is not None:
-            weightless.log(plan, op)
+            weightless.log(facts, op)
         if self.tracer is not None:
             self.tracer.attach(op, outputs, state)
         if self.on_kernel is not None:
@@ -193,29 +198,37 @@ class Observer(TorchDispatchMode):
             self.storages.existing[tracked.storage] = memory.clone()
 
     def _guard(
-        self, plan: Plan, args: Any, kwargs: Any, tensors: list[Tensor], inputs: list[Tracked], skipped: bool
+        self,
+        facts: KernelFacts,
+        args: Any,
+        kwargs: Any,
+        tensors: list[Tensor],
+        inputs: list[Tracked],
+        skipped: bool,
     ) -> None:
-        for index in plan.written:
+        for index in facts.written:
             if inputs[index].storage.born is None and (snapshot := self.guardian(memory := inputs[index]())):
                 snapshot.guard_tensor(tensors[index])
-                if not skipped and (not plan.is_view or "resize" in plan.schema.name):
+                if not skipped and (not facts.is_view or "resize" in facts.schema.name):
                     snapshot.guard_memory(memory)
-        if plan.generator and (snapshot := self.guardian(None)):
+        if facts.generator and (snapshot := self.guardian(None)):
             for generator in (*args, *kwargs.values()):
                 if isinstance(generator, torch.Generator):
                     snapshot.guard_generator(generator)
 
-    def _after_write(self, plan: Plan, tracked: Tracked, origin: int, source: int, skipped: bool) -> None:
+    def _after_write(
+        self, facts: KernelFacts, tracked: Tracked, origin: int, source: int, skipped: bool
+    ) -> None:
         storage, memory = tracked.storage, tracked()
         if not isinstance(memory, Tensor) and memory is not None and memory.nbytes() > storage.nbytes:
             if storage.nbytes == 0 and storage.born is not None:
                 storage.born = self.storages.clock
             storage.nbytes = memory.nbytes()
-        if not plan.is_view:
+        if not facts.is_view:
             tracked.blank = None
             if storage.role != "parameter":
-                tracked.origin |= origin
-                tracked.source = tracked.source or source
+                tracked.derived_from |= origin
+                tracked.weight_number = tracked.weight_number or source
             if skipped:
                 tracked.computed, tracked.deferred = False, True
 

@@ -20,7 +20,8 @@ from jitcount.capture.base.patching import (
 )
 from jitcount.capture.base.storages import Storages
 from jitcount.capture.base.tree import ModuleTree, is_untraceable
-from jitcount.graph import ModuleCall, Scope, TensorRef, module_label
+from jitcount.errors import module_label
+from jitcount.graph import ModuleCall, Scope, TensorRef
 
 # TorchScript runs these nodes itself, without the dispatcher.
 _FUSED_NODES = (

@@ -10,7 +10,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from jitcount.capture.base.describe import Layout, is_strided, map_leaves, tensors_in
-from jitcount.capture.base.facts import Plan
+from jitcount.capture.base.facts import KernelFacts
 from jitcount.capture.base.patching import storage_of
 from jitcount.capture.base.snapshot import TorchRandomState
 from jitcount.graph import Op, Storage
@@ -18,7 +18,7 @@ from jitcount.values import Value
 
 
 class Step(Struct, gc=False):
-    plan: Plan
+    facts: KernelFacts
     op: Op
     random_state: TorchRandomState | None
 
@@ -52,8 +52,8 @@ def replay(
 
 
 def _run(step: Step, memory: dict[Storage, Any], original: Callable[[Storage], Any]) -> None:
-    plan, op, random_state = step.plan, step.op, step.random_state
-    for storage in (op.reads[index] for index in plan.written):
+    facts, op, random_state = step.facts, step.op, step.random_state
+    for storage in (op.reads[index] for index in facts.written):
         if storage not in memory:
             memory[storage] = original(storage).clone()
     places = zip(op.reads, op.offsets)
@@ -64,10 +64,10 @@ def _run(step: Step, memory: dict[Storage, Any], original: Callable[[Storage], A
         empty = torch.empty(0, dtype=layout.dtype, device=layout.device)
         return empty.set_(data, offset, layout.shape, layout.strides)
 
-    args, kwargs = map_leaves(plan.template, Layout, rebuild)
+    args, kwargs = map_leaves(facts.template, Layout, rebuild)
     if random_state is not None:
         random_state.restore()
-    results = tensors_in(plan.func(*args, **kwargs))
+    results = tensors_in(facts.func(*args, **kwargs))
     for tensor, value, storage in zip(results, op.call.output_tensors(), op.writes):
         if storage not in op.reads and is_strided(tensor):
             if not _matches(tensor, value) or (tensor.storage_offset() and tensor.numel()):

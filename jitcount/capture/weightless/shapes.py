@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from jitcount.capture.base.describe import Layout, is_ordinary, map_leaves, tensors_in
-from jitcount.capture.base.facts import Plan
+from jitcount.capture.base.facts import KernelFacts
 from jitcount.capture.base.patching import shares_memory, storage_of
 from jitcount.graph import Call, Inputs
 from jitcount.handles.attention import HEADS_FIRST
@@ -48,7 +48,7 @@ _LARGEST_TRIAL_WITHOUT_WEIGHTS = 1 << 28
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
-class Argument(int):
+class SameAsOperand(int):
     """In a prediction: the result is this one of the call's tensors."""
 
 
@@ -67,37 +67,37 @@ class NoShapeRule(Exception):
     pass
 
 
-def predict(plan: Plan, has_absent_values: bool) -> Any:
-    """The call's result, with a `Layout` or an `Argument` in place of each tensor."""
-    name, layouts = family(plan.schema.name), _layouts(plan.template)
+def predict(facts: KernelFacts, has_meta_tensors: bool) -> Any:
+    """The call's result, with a `Layout` or an `SameAsOperand` in place of each tensor."""
+    name, layouts = family(facts.schema.name), _layouts(facts.template)
     if not name.startswith("aten::"):
-        return _from_meta(plan, layouts)
+        return _from_meta(facts, layouts)
     if name == "aten::convolution":
-        return _convolution(*plan.template[0])
-    if name == "aten::_grouped_mm" and (product := _grouped_product(plan)):
+        return _convolution(*facts.template[0])
+    if name == "aten::_grouped_mm" and (product := _grouped_product(facts)):
         return product
-    if name in _FAST_PATHS and (result := _fast_path(plan, layouts[0])):
+    if name in _FAST_PATHS and (result := _fast_path(facts, layouts[0])):
         return result
     if name in _META:
-        return _from_meta(plan, layouts)
-    if not plan.schema.outs and all(0 not in layout.shape for layout in layouts):
+        return _from_meta(facts, layouts)
+    if not facts.schema.outs and all(0 not in layout.shape for layout in layouts):
         shapes: Any = None
-        if is_elementwise(plan.schema) or name in _LIKE_ELEMENTWISE or name in _SAME_SHAPE:
+        if is_elementwise(facts.schema) or name in _LIKE_ELEMENTWISE or name in _SAME_SHAPE:
             shapes = [np.broadcast_shapes(*(layout.shape for layout in layouts))]
-            if plan.written and shapes[0] != layouts[0].shape:
+            if facts.written and shapes[0] != layouts[0].shape:
                 raise ValueError(f"a result of shape {shapes[0]} does not fit into {layouts[0].shape}")
-        elif name in _MINIATURE or "reduction" in plan.schema.tags:
-            shapes = [tuple(result.shape) for result in tensors_in(_run(plan, _on_meta)[0])]
+        elif name in _MINIATURE or "reduction" in facts.schema.tags:
+            shapes = [tuple(result.shape) for result in tensors_in(_run(facts, _on_meta)[0])]
         if shapes is not None:
             try:
-                return _from_miniatures(plan, shapes)
+                return _from_miniatures(facts, shapes)
             except Exception:  # a layout or a kernel that does not shrink; the full size settles it
                 pass
     size = sum(prod(layout.shape) * layout.dtype.itemsize for layout in layouts)
-    if has_absent_values and size > _LARGEST_TRIAL_WITHOUT_WEIGHTS:
-        return _from_meta(plan, layouts)
+    if has_meta_tensors and size > _LARGEST_TRIAL_WITHOUT_WEIGHTS:
+        return _from_meta(facts, layouts)
     try:
-        return _as_prediction(*_run(plan, _zeros), Layout.of)
+        return _as_prediction(*_run(facts, _zeros), Layout.of)
     except Exception as error:
         raise NoShapeRule(str(error)) from error
 
@@ -122,11 +122,11 @@ def _on_meta(layout: Layout) -> Tensor:
     return layout.empty("meta")
 
 
-def _run(plan: Plan, make: Any, adapt: Any = None) -> tuple[Any, list[Tensor]]:
-    args, kwargs = map_leaves(plan.template, Layout, make)
+def _run(facts: KernelFacts, make: Any, adapt: Any = None) -> tuple[Any, list[Tensor]]:
+    args, kwargs = map_leaves(facts.template, Layout, make)
     operands = tensors_in((args, kwargs))
     before = list(map(Layout.of, operands))
-    result = plan.func(*(adapt(plan, list(args)) if adapt else args), **kwargs)
+    result = facts.func(*(adapt(facts, list(args)) if adapt else args), **kwargs)
     if before != list(map(Layout.of, operands)):
         raise NoShapeRule("it resizes an argument")
     return result, operands
@@ -138,7 +138,7 @@ def _as_prediction(result: Any, operands: list[Tensor], layout_of: Any) -> Any:
             raise NoShapeRule("it returns more than plain tensors")
         for index, operand in enumerate(operands):
             if item is operand:
-                return Argument(index)
+                return SameAsOperand(index)
             if shares_memory(item, operand) and item.numel():
                 raise NoShapeRule("it returns a view that its schema does not declare")
         layout, elements = layout_of(item), storage_of(item).nbytes() // item.element_size()
@@ -149,10 +149,10 @@ def _as_prediction(result: Any, operands: list[Tensor], layout_of: Any) -> Any:
     return map_leaves(result, (Tensor, int, float, complex), predict_leaf)
 
 
-def _from_meta(plan: Plan, layouts: list[Layout]) -> Any:
+def _from_meta(facts: KernelFacts, layouts: list[Layout]) -> Any:
     device = _real_device(max(layouts, key=lambda layout: len(layout.shape) > 0).device)
     try:
-        result, operands = _run(plan, _on_meta)
+        result, operands = _run(facts, _on_meta)
     except Exception as error:
         raise NoShapeRule(str(error)) from error
     return _as_prediction(result, operands, lambda tensor: Layout.of(tensor)._replace(device=device))
@@ -189,27 +189,27 @@ def _convolution(source: Layout, weight: Layout, bias: Layout | None, *settings:
     return Layout.of(out.squeeze(2) if rank == 1 else out)._replace(device=device)
 
 
-def _grouped_product(plan: Plan) -> Layout | None:
+def _grouped_product(facts: KernelFacts) -> Layout | None:
     """Rows routed to experts. The meta kernel takes only half precision, and a trial would be large."""
-    rows, experts = plan.template[0][:2]
+    rows, experts = facts.template[0][:2]
     is_routed = (len(rows.shape), len(experts.shape)) == (2, 3)
     fits = is_routed and rows.dtype == experts.dtype and rows.shape[1] == experts.shape[1]
-    if not fits or plan.inputs[-1].value is not None or experts.shape[2] * rows.dtype.itemsize % 16:
+    if not fits or facts.inputs[-1].value is not None or experts.shape[2] * rows.dtype.itemsize % 16:
         return None
     return Layout(
         (rows.shape[0], experts.shape[2]), (experts.shape[2], 1), rows.dtype, _real_device(rows.device)
     )
 
 
-def _fast_path(plan: Plan, source: Layout) -> Any:
+def _fast_path(facts: KernelFacts, source: Layout) -> Any:
     """The usual case of a fused transformer layer, whose result is laid out like its input."""
-    inputs = Inputs(Call(plan.schema, plan.inputs, ()))
+    inputs = Inputs(Call(facts.schema, facts.inputs, ()))
     is_dense = source.strides == torch.empty(source.shape, device="meta").stride() and min(source.shape) > 0
     fits = source.shape[-1] == inputs["embed_dim"].value and inputs["qkv_weight"].dtype == source.dtype
     if not is_dense or not fits or inputs["mask"].kind == "tensor" or inputs.get("need_weights").value:
         return None
     result = source._replace(device=_real_device(source.device))
-    return (result, None) if "query" in plan.schema.arguments else result
+    return (result, None) if "query" in facts.schema.arguments else result
 
 
 def _shrink(layout: Layout) -> Tensor:
@@ -243,21 +243,21 @@ def _grow(small: Tensor, shape: tuple[int, ...]) -> Layout:
     return layout._replace(shape=shape, strides=tuple(marks[stride] for stride in layout.strides))
 
 
-def _shrink_sizes(plan: Plan, args: list[Any]) -> list[Any]:
+def _shrink_sizes(facts: KernelFacts, args: list[Any]) -> list[Any]:
     """Makes the arguments that repeat an operand's size agree with its miniature."""
-    if "normalized_shape" in plan.schema.arguments:
+    if "normalized_shape" in facts.schema.arguments:
         args[1] = [min(size, 2) for size in args[1]]
-    elif plan.schema.name == "aten::native_group_norm":
+    elif facts.schema.name == "aten::native_group_norm":
         batch, channels, *sides = args[0].shape
         args[3:7] = batch, channels, prod(sides), min(args[6], 2)
-    elif family(plan.schema.name) in _DIVISIONS:
+    elif family(facts.schema.name) in _DIVISIONS:
         for tensor in tensors_in(args):
             storage_of(tensor).fill_(1)
     return args
 
 
-def _from_miniatures(plan: Plan, shapes: list[tuple[int, ...]]) -> Any:
-    result, operands = _run(plan, _shrink, _shrink_sizes)
+def _from_miniatures(facts: KernelFacts, shapes: list[tuple[int, ...]]) -> Any:
+    result, operands = _run(facts, _shrink, _shrink_sizes)
     results = tensors_in(result)
     by_result = dict(
         zip(map(id, results), shapes * len(results) if len(shapes) == 1 else shapes, strict=True)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from jitcount.capture.base.describe import Layout, is_ordinary, map_leaves
-from jitcount.capture.base.facts import Plan
+from jitcount.capture.base.facts import KernelFacts
 from jitcount.capture.base.patching import storage_of, unobserved
 from jitcount.capture.base.snapshot import Snapshot, TorchRandomState
 from jitcount.capture.base.storages import Tracked
 from jitcount.capture.kernels.observer import Observer
 from jitcount.capture.weightless.replay import Step, replay
-from jitcount.capture.weightless.shapes import Argument, NoShapeRule, Oversized, placeholder, predict
-from jitcount.errors import JitcountError
+from jitcount.capture.weightless.shapes import NoShapeRule, Oversized, SameAsOperand, placeholder, predict
+from jitcount.errors import ValuesAbsentError
 from jitcount.graph import Call, Op
 
 # With a mask that was computed, they only move data, so they can run on uncomputed memory.
@@ -25,10 +25,6 @@ _MASKED_LOOKUPS = ("aten::index", "aten::masked_select")
 
 class StartAgainForReal(BaseException):
     """Values are needed and cannot be worked out in place. It is no Exception, so models let it pass."""
-
-
-class ValuesAbsentError(JitcountError):
-    """A model on the meta device needs a value that follows from its weights."""
 
 
 class Weightless:
@@ -43,43 +39,43 @@ class Weightless:
         self._can_replay = True
 
     def decide(
-        self, plan: Plan, args: Any, kwargs: Any, tensors: list[Tensor], inputs: list[Tracked]
+        self, facts: KernelFacts, args: Any, kwargs: Any, tensors: list[Tensor], inputs: list[Tracked]
     ) -> bool:
         """Whether to skip this kernel. If not, its operands hold real values on return."""
         deferred = missing = False
-        for index in plan.used:
+        for index in facts.used:
             deferred |= inputs[index].deferred
             missing |= not inputs[index].computed
-        if plan.is_random:
+        if facts.is_random:
             self._random_state = TorchRandomState()
-        if not plan.replayable:
-            self._need_values(f"{plan.schema.name} has no shape rule", missing)
+        if not facts.replayable:
+            self._need_values(f"{facts.schema.name} has no shape rule", missing)
             return False
-        if not deferred or (plan.reads_values and not missing):
+        if not deferred or (facts.reads_values and not missing):
             return False
-        obstacle = self._obstacle(plan, tensors, inputs)
+        obstacle = self._obstacle(facts, tensors, inputs)
         if obstacle:
-            self._need_values(f"{plan.schema.name} {obstacle}", missing)
+            self._need_values(f"{facts.schema.name} {obstacle}", missing)
         return not obstacle
 
-    def _obstacle(self, plan: Plan, tensors: list[Tensor], inputs: list[Tracked]) -> str | None:
-        name, absent = plan.schema.name, self._storages.has_absent_values
-        if plan.reads_values:
+    def _obstacle(self, facts: KernelFacts, tensors: list[Tensor], inputs: list[Tracked]) -> str | None:
+        name, absent = facts.schema.name, self._storages.has_meta_tensors
+        if facts.reads_values:
             by_mask = name in _MASKED_LOOKUPS and all(each.computed for each in inputs[1:])
             return None if by_mask else "reads a value"
-        if plan.is_random and not absent:
+        if facts.is_random and not absent:
             return "draws random numbers"  # skipping it would change all later draws
-        for index in plan.written:
+        for index in facts.written:
             if inputs[index].computed and not inputs[index]().resizable() and not absent:  # type: ignore[union-attr]
                 return "writes to memory that is shared with NumPy"
         if name == "aten::embedding" and inputs[1].computed and tensors[1].numel():
             lowest, highest = tensors[1].aminmax()
             if lowest < 0 or highest >= len(tensors[0]):
                 raise IndexError(f"index out of range for an embedding of {len(tensors[0])} rows")
-        if plan.prediction is None and not plan.is_assertion:
+        if facts.prediction is None and not facts.is_assertion:
             try:
                 with unobserved():
-                    plan.prediction = [predict(plan, absent), None]
+                    facts.prediction = [predict(facts, absent), None]
             except Exception as error:
                 if absent and not isinstance(error, NoShapeRule):
                     raise  # the shapes do not fit, and no real kernel can say so better
@@ -87,13 +83,13 @@ class Weightless:
         return None
 
     def skip(
-        self, plan: Plan, args: Any, kwargs: Any, tensors: list[Tensor], outputs: list[Tensor]
+        self, facts: KernelFacts, args: Any, kwargs: Any, tensors: list[Tensor], outputs: list[Tensor]
     ) -> tuple[Any, Call]:
         """An uncomputed result for the kernel; its tensors are appended to `outputs`."""
-        if plan.reads_values or plan.is_assertion:
-            result = plan.func(*args, **kwargs) if plan.reads_values else None
-            return result, plan.call_for(result, outputs)
-        template, call = plan.prediction
+        if facts.reads_values or facts.is_assertion:
+            result = facts.func(*args, **kwargs) if facts.reads_values else None
+            return result, facts.call_for(result, outputs)
+        template, call = facts.prediction
 
         def make(item: Any) -> Tensor:
             kind = type(item)
@@ -101,7 +97,7 @@ class Weightless:
                 placeholder(item)
                 if kind is Layout
                 else tensors[item]
-                if kind is Argument
+                if kind is SameAsOperand
                 else item.placeholder()
             )
             return outputs[-1]
@@ -109,15 +105,15 @@ class Weightless:
         result = (
             make(template)
             if type(template) is Layout
-            else map_leaves(template, (Layout, Argument, Oversized), make)
+            else map_leaves(template, (Layout, SameAsOperand, Oversized), make)
         )
         if call is None:
-            call = plan.prediction[1] = plan.call_for(result, [])
+            call = facts.prediction[1] = facts.call_for(result, [])
         return result, call
 
-    def log(self, plan: Plan, op: Op) -> None:
-        if (op.writes or plan.written) and not plan.is_view:
-            self._steps.append(Step(plan, op, self._random_state if plan.is_random else None))
+    def log(self, facts: KernelFacts, op: Op) -> None:
+        if (op.writes or facts.written) and not facts.is_view:
+            self._steps.append(Step(facts, op, self._random_state if facts.is_random else None))
 
     def before_read(self, tracked: Tracked, how: str, exports: bool) -> None:
         # A replay would miss what is written through memory that has been handed out.
@@ -131,7 +127,7 @@ class Weightless:
 
     def _need_values(self, why: str, missing: bool) -> None:
         reason = f"{why} in {self._observer.scopes.label()}"
-        if self._storages.has_absent_values:
+        if self._storages.has_meta_tensors:
             if missing:
                 self.fatal = ValuesAbsentError(
                     f"{reason}, but the model or its inputs are on the meta device and have no values; "
@@ -154,7 +150,7 @@ class Weightless:
         existing = self._storages.existing or {}
         if not wanted:
             return True
-        if not self._can_replay or self._storages.has_absent_values:
+        if not self._can_replay or self._storages.has_meta_tensors:
             return False
         busy, self._observer.busy = self._observer.busy, True
         try:

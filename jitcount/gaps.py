@@ -1,0 +1,102 @@
+"""Why a number is incomplete. Every result carries `Gap`s, and only this file puts them into words."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from jitcount.errors import module_label
+
+MARK = "*"  # follows a number that has a gap
+
+
+class Gap(NamedTuple):
+    """Work that ran, and that a number leaves out.
+
+    | kind | what is missing | `cause` |
+    | --- | --- | --- |
+    | run | work that the capture could not see; it spoils every number | what happened |
+    | unsupported | calls that no rule or handle prices for `metric` | the operator |
+    | hidden | products inside a kernel, which an energy model must see | the operator |
+    | unmapped | work that has no place on a crossbar | what kind of work |
+    """
+
+    kind: Literal["run", "unsupported", "hidden", "unmapped"]
+    cause: str
+    module: str = ""
+    metric: str = ""
+    calls: int = 1
+    side: str = ""  # in a result that is made of several analyses, the one that it is about
+
+    def brief(self) -> str:
+        """The reason in a few words, for the cell of an export."""
+        if self.kind == "unsupported":
+            reason = f"unsupported op {self.cause}"
+        elif self.kind == "hidden":
+            reason = f"the products of {self.cause} cannot be seen"
+        elif self.kind == "unmapped":
+            reason = f"not mapped to crossbars: {self.cause}"
+        else:
+            reason = self.cause
+        return _on_side(self.side, reason)
+
+
+def merged(gaps: Iterable[Gap]) -> list[Gap]:
+    """Each gap once, in the order of first sight, with its calls added up."""
+    calls: Counter[Gap] = Counter()
+    for gap in gaps:
+        calls[gap._replace(calls=1)] += gap.calls
+    return [gap._replace(calls=count) for gap, count in calls.items()]
+
+
+def marked(figure: str, gaps: Iterable[Gap]) -> str:
+    """The figure, with a mark if it has any gap."""
+    return figure + MARK if any(gaps) else figure
+
+
+def explain(gaps: Iterable[Gap]) -> list[str]:
+    """The gaps as sentences. The unsupported ops of one metric share one."""
+    groups: dict[Gap, list[Gap]] = {}
+    for gap in dict.fromkeys(gaps):
+        shared = gap._replace(calls=1)
+        if gap.kind == "unsupported":
+            shared = shared._replace(cause="", module="")
+        groups.setdefault(shared, []).append(gap)
+    return [_on_side(shared.side, _sentence(group)) for shared, group in groups.items()]
+
+
+def footnotes(gaps: Iterable[Gap]) -> list[str]:
+    """What the mark on a figure refers to."""
+    return [f"{MARK} {sentence}" for sentence in explain(gaps)]
+
+
+def _on_side(side: str, text: str) -> str:
+    return f"{side}: {text}" if side else text
+
+
+def _sentence(group: list[Gap]) -> str:
+    gap = group[0]
+    if gap.kind == "unsupported":
+        return f"The {gap.metric} count is incomplete: unsupported op {_calls_by_operator(group)}."
+    if gap.kind == "hidden":
+        return f"Not counted: {gap.cause} in {module_label(gap.module)}, whose products cannot be seen."
+    if gap.kind == "unmapped":
+        return f"Not mapped to crossbars: {gap.cause} in {module_label(gap.module)}."
+    return f"Every count is incomplete: {gap.cause}."
+
+
+def _calls_by_operator(gaps: list[Gap]) -> str:
+    """Each operator, how often it ran, and where first."""
+    by_operator: dict[str, list[Gap]] = {}
+    for gap in gaps:
+        by_operator.setdefault(gap.cause, []).append(gap)
+    parts = []
+    for operator, places in by_operator.items():
+        calls = sum(gap.calls for gap in places)
+        noun = "call" if calls == 1 else "calls"
+        where = module_label(places[0].module)
+        if len(places) > 1:
+            where += f" and {len(places) - 1} more"
+        parts.append(f"{operator} ({calls} {noun} in {where})")
+    return "; ".join(parts)
