@@ -1,0 +1,51 @@
+"""Reads a tensor's values, and tests whether they are spikes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from jitcount.capture.base.describe import is_ordinary
+
+Values = NDArray[Any]
+Flags = NDArray[np.bool_]
+
+_NUMPY_DTYPES = {torch.float32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64}
+_BLOCK = 1 << 16  # elements tested at once: they stay in cache, and a dense input fails early
+_NEITHER_ZERO_NOR_SPIKE = 2.0
+
+
+def as_array(tensor: Tensor) -> Values:
+    """The tensor as a real array on the host, with its zeros, ones and minus ones in the same places."""
+    tensor = tensor.detach()
+    if not is_ordinary(tensor):
+        tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    if tensor.is_complex():
+        tensor = torch.where(tensor.imag == 0, tensor.real, _NEITHER_ZERO_NOR_SPIKE)
+    if tensor.dtype not in _NUMPY_DTYPES:
+        tensor = tensor.float()
+    # Not .numpy(), which would leave the user's storage unable to resize.
+    return np.from_dlpack(tensor.cpu().resolve_neg())
+
+
+def spike_flags(values: Values, signed: bool = False) -> Flags | None:
+    """Where the spikes are, or None unless all values are 0 or 1 (or -1, when signed)."""
+    if values.dtype == np.bool_:
+        return values
+    flat = values.reshape(-1)
+    flags = np.empty(flat.shape, np.bool_)
+    for start in range(0, flat.size, _BLOCK):
+        block = flat[start : start + _BLOCK]
+        ones = np.equal(np.abs(block) if signed else block, 1, out=flags[start : start + _BLOCK])
+        if np.count_nonzero(ones) != np.count_nonzero(block != 0):
+            return None
+    return flags.reshape(values.shape)
+
+
+def is_ternary(values: Values) -> bool:
+    """Whether all values are -1, 0 or 1, which is what NeuroBench takes for spikes."""
+    return spike_flags(values, signed=True) is not None

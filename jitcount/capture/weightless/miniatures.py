@@ -1,0 +1,80 @@
+"""Learns the strides and dtypes of a kernel's results from a run on tiny operands.
+
+A kernel chooses its result's layout from the order of its operands' dimensions, and from whether they are
+dense or broadcast, but not from their sizes. A *miniature* keeps all of that in at most two elements a side.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from torch import Tensor
+
+from jitcount.capture.base.describe import Layout, tensors_in
+from jitcount.capture.base.facts import KernelFacts
+from jitcount.capture.base.patching import storage_of
+from jitcount.capture.weightless.trials import NoShapeRule, Prediction, run_trial, zeros
+from jitcount.handles.registry import family, names
+
+_SIDE = 2
+_DIVISIONS = names("div floor_divide remainder fmod")  # on integers they refuse zeros
+
+
+def from_miniatures(facts: KernelFacts, shapes: list[tuple[int, ...]]) -> Prediction:
+    """`shapes` are those of the real results; a single one serves all. Raises if the call does not shrink."""
+    trial = run_trial(facts, _shrink, _adapt_arguments)
+    results = tensors_in(trial.result)
+    if len(shapes) == 1:
+        shapes = shapes * len(results)
+    shape_by_id = dict(zip(map(id, results), shapes, strict=True))
+    return trial.prediction(lambda miniature: _grow(miniature, shape_by_id[id(miniature)]))
+
+
+def _shrink(layout: Layout) -> Tensor:
+    """A miniature with the same order of dimensions, the same holes and the same broadcasts."""
+    small_strides = {0: 0, 1: 1}  # by full stride
+    extent = small_extent = 1  # the elements that the dimensions so far span
+    for stride, size in sorted(zip(layout.strides, layout.shape)):
+        if size <= 1 or stride == 0:
+            continue
+        if stride < extent:
+            raise NoShapeRule("its elements overlap")
+        has_hole = stride > extent
+        small_strides[stride] = 2 * small_extent if has_hole else small_extent
+        extent, small_extent = stride * size, small_strides[stride] * _SIDE
+        small_strides[extent] = small_extent  # a dimension of size 1 may have this stride
+    shape = tuple(min(size, _SIDE) for size in layout.shape)
+    strides = tuple(small_strides[stride] for stride in layout.strides)
+    return zeros(layout._replace(shape=shape, strides=strides))
+
+
+def _grow(miniature: Tensor, shape: tuple[int, ...]) -> Layout:
+    """The dense layout of this shape, with its dimensions in the miniature's order."""
+    small = Layout.of(miniature)
+    if 0 in small.shape:  # such as batch statistics in eval mode, which only the meta kernel makes
+        return small
+    if [size > 1 for size in small.shape] != [size > 1 for size in shape]:
+        raise NoShapeRule("its result does not shrink with its operands")
+    full_strides = {1: 1}  # by small stride
+    extent = 1
+    for small_stride, small_size, size in sorted(zip(small.strides, small.shape, shape)):
+        if size > 1:
+            extent *= size
+            full_strides[small_stride * small_size] = extent
+    return small._replace(shape=shape, strides=tuple(full_strides[stride] for stride in small.strides))
+
+
+def _adapt_arguments(facts: KernelFacts, args: list[Any]) -> list[Any]:
+    """Makes the call valid for miniatures, chiefly where an argument repeats an operand's size."""
+    if "normalized_shape" in facts.schema.arguments:
+        input, normalized_shape, *rest = args
+        return [input, [min(size, _SIDE) for size in normalized_shape], *rest]
+    if facts.schema.name == "aten::native_group_norm":
+        input, weight, bias, _batch, _channels, _positions, groups, *rest = args
+        batch, channels, *sides = input.shape
+        return [input, weight, bias, batch, channels, prod(sides), min(groups, _SIDE), *rest]
+    if family(facts.schema.name) in _DIVISIONS:
+        for tensor in tensors_in(args):
+            storage_of(tensor).fill_(1)
+    return args
