@@ -111,19 +111,15 @@ class ModelSource(Source):
 
 
 def named_modules(root: Any) -> dict[str, Any]:
-    from jitcount.capture.base.tree import ModuleTree
+    from jitcount.capture.base import tree
 
-    tree = ModuleTree(root)
-    by_index = {tree.index[id(module)]: module for module in tree.objects}
-    return {name: by_index.get(index) for name, index in tree.aliases.items()}
+    return {"": None, **tree.named_modules(root)}
 
 
 def check_model(model: Any) -> None:
-    from torch import nn
+    from jitcount.capture.base import tree
 
-    if not isinstance(model, nn.Module):
-        hint = "; call the class first" if isinstance(model, type) else "; jitcount.record() counts any code"
-        raise BadTypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}{hint}")
+    tree.check_model(model)
 
 
 def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -1,3 +1,5 @@
+"""The timeline and chunking. Expected bytes are worked out by hand, or measured by torch's MemTracker."""
+
 from collections import OrderedDict, namedtuple
 
 import pytest
@@ -10,6 +12,7 @@ from torch import nn, rand
 import jitcount
 from benchmarks.memory import Block, Scores, measured_inference, training_peaks
 from jitcount import Analysis, Chunk, JitcountError
+from jitcount.errors import BadTypeError
 from tests.models import Wrap, mlp, op, with_linear
 
 
@@ -75,9 +78,8 @@ def test_a_training_step_is_split():
         optimizer.step()
     timeline = run.peak_memory()
     first_backward = [each.phase for each in timeline.ops].index("backward")
-    assert (
-        timeline.by_category(first_backward)["saved_for_backward"] == 10 * 32 * 4 + 4
-    )  # tanh's output, the seed
+    tanh_output, seed = 10 * 32 * 4, 4
+    assert timeline.by_category(first_backward)["saved_for_backward"] == tanh_output + seed
     last = timeline.by_category(-1)
     assert (last["gradients"], last["optimizer_state"], last["saved_for_backward"]) == (2048, 2048, 0)
 
@@ -95,10 +97,6 @@ def test_inputs_live_to_the_end_and_the_rest_stays_whole():
     timeline = Analysis(model, (rand(8, 4), rand(4))).peak_memory(chunks=[Chunk(range(1, 6), 0, 2)])
     # The input, the output and, at the product: two chunks and the whole of y.exp().
     assert timeline.peak_bytes == 4 * (32 + 32 + 8 + 8 + 4)
-
-
-def attention(m, x):
-    return (x @ x.mT).softmax(-1) @ x
 
 
 @pytest.mark.parametrize(
@@ -122,6 +120,34 @@ def test_mixing_is_refused_by_name(function, dim, culprit):
         Analysis(with_linear(function), rand(4, 4)).peak_memory(chunks=[Chunk("", dim, 2)])
 
 
+@pytest.mark.parametrize(
+    ("function", "rank"),
+    [
+        (lambda x: F.pad(x, (1, 1), "reflect"), 1),
+        (lambda x: F.interpolate(x, scale_factor=2, mode="linear"), 1),
+        (lambda x: F.max_pool2d(x, 2), 2),
+        (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear", antialias=True), 2),
+        (lambda x: F.adaptive_avg_pool3d(x, 2), 3),
+    ],
+)
+def test_spatial_ops_split_only_along_the_batch_and_the_channels(function, rank):
+    model, x = op(function), rand(4, 4, *[4] * rank)
+    for dim in (0, 1):
+        with jitcount.chunked(model, Chunk("", dim, 3)):
+            assert torch.allclose(model(x), function(x))
+    with pytest.raises(JitcountError, match="mixes values"):
+        Analysis(model, x).peak_memory(chunks=[Chunk("", 2, 1)])
+
+
+@pytest.mark.parametrize(
+    ("plan", "cause"),
+    [(3, "not int"), (None, "not NoneType"), ("0", "not str"), ([("0", 0, 2)], "items is of type tuple")],
+)
+def test_what_is_no_plan_is_refused(plan, cause):
+    with pytest.raises(BadTypeError, match=f"list of Chunk objects.*{cause}"), jitcount.chunked(mlp(), plan):
+        pass
+
+
 def test_overlapping_and_bad_regions():
     analysis = Analysis(mlp(), rand(4, 8))
     for regions, message in [
@@ -138,13 +164,19 @@ def test_overlapping_and_bad_regions():
 def test_a_plan_is_kept_when_it_runs(tokens, batch, share):
     model, x = nn.Sequential(Block(8, 2), Block(8, 2)).eval(), rand(batch, tokens, 8)
     analysis = Analysis(model, x, engine="dispatch")
-    plan = analysis.plan_chunks(int(share * analysis.peak_memory().peak_bytes))
-    assert plan.peak_bytes == analysis.peak_memory(chunks=plan).peak_bytes <= plan.unchunked_peak_bytes
-    assert plan.fits != bool(plan.reason)
+    measured_unchunked = measured_inference(model, x)
+    budget = int(share * measured_unchunked)
+    plan = analysis.plan_chunks(budget)
     with jitcount.chunked(model, plan), torch.no_grad():
         output, measured = model(x), measured_inference(model, x)
     assert torch.allclose(output, model(x), atol=1e-5)
+    assert plan.peak_bytes <= plan.unchunked_peak_bytes == measured_unchunked
     assert measured == pytest.approx(plan.peak_bytes, rel=0.05)
+    assert measured == pytest.approx(analysis.peak_memory(chunks=plan).peak_bytes, rel=0.05)
+    if plan.fits:
+        assert measured <= 1.05 * budget and not plan.reason
+    else:
+        assert measured > 0.95 * budget and plan.reason.startswith("What stops it is aten::")
     assert not any("forward" in vars(module) for module in model.modules())
 
 
@@ -153,10 +185,9 @@ def test_the_plan_takes_the_largest_size_or_says_what_stops_it():
     assert list(analysis.plan_chunks(4 * (800 + 2 * 64 * 17) + 5)) == [Chunk("0", 0, 17)]
     assert list(analysis.plan_chunks("1MiB")) == []
     hopeless = analysis.plan_chunks(10)
-    assert (hopeless.fits, hopeless.peak_bytes) == (
-        False,
-        4 * (800 + 2 * 64),
-    ) and "aten::gelu" in hopeless.reason
+    assert not hopeless.fits
+    assert hopeless.peak_bytes == 4 * (800 + 2 * 64)
+    assert "aten::gelu" in hopeless.reason
 
 
 def test_a_chunked_model_can_be_analysed(engine):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from jitcount.handles.ignored import SHAPE_ONLY
 from jitcount.values import Value
 
 LIFETIMES = ("eager", "last_use")
+_ITEM = "aten::_local_scalar_dense"  # it costs nothing, but needs its operand
 
 
 class Block(NamedTuple):
@@ -21,41 +22,61 @@ class Block(NamedTuple):
     stop: int  # past the number of kernels if it outlives the run
     nbytes: int
     storage: Storage
-    maker: Op
-    tensor: Value
+    maker: Op  # the kernel that allocated it
+    tensor: Value  # as that kernel returned it
 
 
 def find_blocks(graph: Graph, lifetime: str) -> dict[Storage, Block]:
-    kernels, blocks = graph.kernels, {}
-    last_use: dict[Storage, int] = {}
-    for index, op in enumerate(kernels):
-        if lifetime == "last_use" and (op.name == "aten::_local_scalar_dense" or not is_free(op)):
-            used = op.writes if op.name in SHAPE_ONLY else (*op.reads, *op.writes)
-            last_use.update(dict.fromkeys(used, index))
-        for position, storage in enumerate(op.writes):
-            if storage.born is not None and storage not in blocks and storage.nbytes:
-                stop = len(kernels) + 1 if storage.freed is None else storage.freed
-                tensor = op.call.output_tensors()[position]
-                blocks[storage] = Block(storage.born, stop, storage.nbytes, storage, op, tensor)
+    """A block for each storage that the run allocated. `lifetime` is one of `LIFETIMES`."""
+    blocks = _blocks_until_freed(graph.kernels)
     if lifetime == "last_use":
+        last_uses = _last_uses(graph.kernels)
         for storage, block in blocks.items():
-            if storage.freed is not None:
-                blocks[storage] = block._replace(stop=min(block.stop, last_use.get(storage, block.start) + 1))
+            if storage.freed is not None:  # what outlives the run may be used after it
+                last_use = last_uses.get(storage, block.start)
+                blocks[storage] = block._replace(stop=min(block.stop, last_use + 1))
     return blocks
 
 
+def _blocks_until_freed(kernels: Sequence[Op]) -> dict[Storage, Block]:
+    blocks = {}
+    for kernel in kernels:
+        for position, storage in enumerate(kernel.writes):
+            if storage.born is not None and storage not in blocks and storage.nbytes > 0:
+                stop = len(kernels) + 1 if storage.freed is None else storage.freed
+                tensor = kernel.call.output_tensors()[position]
+                blocks[storage] = Block(storage.born, stop, storage.nbytes, storage, kernel, tensor)
+    return blocks
+
+
+def _last_uses(kernels: Sequence[Op]) -> dict[Storage, int]:
+    """For each storage, the index of the last kernel that reads or writes its data."""
+    last_uses = {}
+    for index, kernel in enumerate(kernels):
+        if is_free(kernel) and kernel.name != _ITEM:
+            continue
+        reads = () if kernel.name in SHAPE_ONLY else kernel.reads
+        for storage in (*reads, *kernel.writes):
+            last_uses[storage] = index
+    return last_uses
+
+
 def live_bytes(blocks: Iterable[Block], start: int, stop: int, after: bool = False) -> list[int]:
-    """Bytes during each of these kernels, or after it, when what it was the last to use has gone."""
+    """Bytes during each kernel in range(start, stop); or after each, less what it was the last to use."""
     changes = [0] * (stop - start + 1)
     for block in blocks:
-        first, last = max(block.start, start), min(block.stop - after, stop)
-        if first < last:
-            changes[first - start] += block.nbytes
-            changes[last - start] -= block.nbytes
+        block_stop = block.stop - 1 if after else block.stop
+        live_from, live_until = max(block.start, start), min(block_stop, stop)
+        if live_from < live_until:
+            changes[live_from - start] += block.nbytes
+            changes[live_until - start] -= block.nbytes
     return list(accumulate(changes[:-1]))
 
 
 def op_boundaries(graph: Graph) -> list[int]:
     """Op i ran the kernels from boundary i up to boundary i + 1."""
-    sizes = (sum(inner.children is None for inner in walk([op])) for op in graph.ops)
-    return list(accumulate(sizes, initial=0))
+    return list(accumulate(map(_count_kernels, graph.ops), initial=0))
+
+
+def _count_kernels(op: Op) -> int:
+    return sum(1 for inner in walk([op]) if inner.children is None)

@@ -12,8 +12,11 @@ from jitcount.display.table import MODULE, Column, Row, Table, Tabular
 from jitcount.display.text import format_bytes, parse_size
 from jitcount.errors import BadValueError, module_label
 from jitcount.graph import Graph, ModuleCall
-from jitcount.memory.chunks import Chunk, ChunkError, Region, Split, slicing_of, split_region
+from jitcount.memory.chunks import Chunk, ChunkError
 from jitcount.memory.lifetimes import find_blocks, live_bytes
+from jitcount.memory.regions import Region
+from jitcount.memory.slicing import slicing_of
+from jitcount.memory.splits import Split, split_region
 from jitcount.memory.timeline import Timeline
 
 

@@ -10,8 +10,9 @@ from jitcount.display.table import MODULE, Column, Row, Table, Tabular, footnote
 from jitcount.display.text import format_bytes
 from jitcount.errors import BadTypeError, BadValueError, check_integer, check_name, module_label
 from jitcount.graph import Graph, Storage
-from jitcount.memory.chunks import Chunk, apply_chunks
+from jitcount.memory.chunks import Chunk
 from jitcount.memory.lifetimes import LIFETIMES, Block, find_blocks, live_bytes, op_boundaries
+from jitcount.memory.savings import apply_chunks
 
 CATEGORIES = ("activations", "saved_for_backward", "gradients", "optimizer_state", "temporaries")
 _HELD = {

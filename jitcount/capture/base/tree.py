@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from jitcount.capture.base.describe import describe
+from jitcount.errors import BadTypeError
 from jitcount.graph import Module
 from jitcount.values import Value
 
@@ -94,6 +95,20 @@ class ModuleTree:
                 self.parameter_sizes.append(_size(parameter))
             indices.append(self._size_index[id(parameter)])
         return indices
+
+
+def check_model(model: object) -> None:
+    """Raises unless it is a module."""
+    if not isinstance(model, nn.Module):
+        hint = "call the class first" if isinstance(model, type) else "jitcount.record() counts any code"
+        raise BadTypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}; {hint}")
+
+
+def named_modules(root: nn.Module | Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """Each module under each of its names. An unnamed root is no module, and is left out."""
+    tree = ModuleTree(root)
+    by_index = {tree.index[id(module)]: module for module in tree.objects}
+    return {name: by_index[index] for name, index in tree.aliases.items() if index in by_index}
 
 
 @cache
