@@ -1,4 +1,11 @@
-"""The cache key: a digest of all that can be reached from a model and its inputs, code included."""
+"""The cache key: a digest of all that can be reached from a model and its inputs, code included.
+
+- A wrong hit is a wrong number, and a miss only costs time. So an object whose state cannot be seen raises
+  `CannotFingerprint`, and the run is not cached.
+- The key must be the same in another process. So no id, hash or file path goes into it.
+- Most runs do not depend on the values in tensors, and weights are slow to digest. So there are two keys: one
+  without values, and one with them, for a run that has read some.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +13,7 @@ import hashlib
 import logging
 import weakref
 from collections import OrderedDict
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -15,80 +23,94 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jitcount.cache.code import is_library_file, library_stamp, names_in, write_only_names
+from jitcount.cache.code import is_library_file, library_stamp, names_in
+from jitcount.cache.write_only import is_log, write_only_in_all, write_only_names
 from jitcount.capture.base.describe import describe, is_ordinary, packed_tensors
 from jitcount.capture.base.patching import storage_of
 
-_BY_REPR = (
+# Their repr says all about them.
+_LITERALS = (
     *(bool, int, float, complex, str, bytes, type(None), type(...), range, slice),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme),
 )
-_BY_NAME = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 # They cannot steer a cached run: one that depends on random numbers is not stored.
 _INERT = (logging.Logger, torch.Generator, torch.utils.hooks.RemovableHandle)
+
+# Installed code changes only by being patched or configured. These are what a patch or a setting may be, in
+# each place; following the rest would reach registries and caches that differ from run to run.
+_FOLLOWED_IN_LIBRARY_CLASSES = (FunctionType, *_LITERALS)
+_FOLLOWED_IN_LIBRARY_CLOSURES = (FunctionType, MethodType, nn.Module, Tensor, *_LITERALS)
+_FOLLOWED_IN_LIBRARY_MODULES = (FunctionType, BuiltinFunctionType, ModuleType, type, *_LITERALS)
+
+# What Python and torch put on a class for themselves.
+_MACHINERY_NAMES = ("_abc_impl", "_backward_cls", "_forward_cls")
+_MACHINERY_TYPES = ("member_descriptor", "getset_descriptor", "_tuplegetter")
+
 _DIFFERS_BY_PROCESS = ("_original_object_hash",)  # transformers keeps Python's hash of a string
+_CONVOLUTION_SETTINGS = ("stride", "padding", "output_padding", "dilation", "groups", "transpose")
+_PICKLE_PROTOCOL = 4
 _MAX_OBJECTS = 1_000_000
+_KEY_LENGTH = 32  # hexadecimal digits
 
 
 class CannotFingerprint(Exception):
-    pass
+    """The message names what stands in the way, as a noun phrase."""
 
 
 class Fingerprint:
-    def __init__(self, subject: Any) -> None:
+    """The keys of one subject. `key` covers all of it but the values in its tensors."""
+
+    def __init__(self, subject: object) -> None:
         self._digest = hashlib.sha256()
-        self._numbers: dict[int, int] = {}
-        self._alive: list[Any] = []  # so that no id is used twice
+        self._numbers: dict[int, int] = {}  # by id, in the order of first sight
+        self._alive: list[object] = []  # so that no id is used twice
         self._tensors: list[Tensor] = []
         try:
             self._add(subject)
         except RecursionError:
             raise CannotFingerprint("an object that is nested this deep") from None
-        self.key = self._digest.hexdigest()[:32]
+        self.key = self._digest.hexdigest()[:_KEY_LENGTH]
 
     @cached_property
     def key_with_values(self) -> str:
+        """`key`, followed by a digest of the values in all tensors."""
         digest = hashlib.sha256()
         for tensor in self._tensors:
-            if tensor.is_quantized or tensor.layout is not torch.strided:
-                tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-            if not is_ordinary(tensor):
-                raise CannotFingerprint(f"the values of a {type(tensor).__name__}")
-            if not tensor.is_meta:
-                flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
-                digest.update(np.from_dlpack(flat.as_strided(flat.shape, (1,)).view(torch.uint8)).data)
-        return f"{self.key}-{digest.hexdigest()[:32]}"
+            digest.update(_bytes_of(tensor))
+        return f"{self.key}-{digest.hexdigest()[:_KEY_LENGTH]}"
 
-    def _write(self, *parts: Any) -> None:
+    def _write(self, *parts: object) -> None:
         self._digest.update(ascii(parts).encode())
 
-    def _seen(self, item: Any) -> bool:
-        """Numbers each object, so that sharing and cycles are part of the key."""
+    def _add_identity(self, item: object) -> bool:
+        """Makes sharing and cycles part of the key. Returns whether the object is new."""
         if id(item) in self._numbers:
             self._write("again", self._numbers[id(item)])
-            return True
+            return False
         if len(self._alive) > _MAX_OBJECTS:
             raise CannotFingerprint("a model that reaches this many objects")
         self._numbers[id(item)] = len(self._alive)
         self._alive.append(item)
-        return False
+        return True
 
-    def _add_all(self, label: str, items: Any) -> None:
+    def _add_all(self, label: str, items: Iterable[object]) -> None:
         items = list(items)
         self._write(label, len(items))
         for item in items:
             self._add(item)
 
     def _add(self, item: Any) -> None:
+        # Containers are tested by exact type, since a subclass may have state and code of its own.
         kind = type(item)
-        if kind in _BY_REPR:
+        if kind in _LITERALS:
             self._write(item)
         elif kind is tuple or kind is torch.Size:
             self._add_all("tuple", item)
         elif isinstance(item, _INERT):
             self._write(kind.__name__)
-        elif self._seen(item):
-            pass
+        elif not self._add_identity(item):
+            return
         elif kind is list:
             self._add_all("list", item)
         elif kind is dict or kind is OrderedDict:
@@ -102,64 +124,18 @@ class Fingerprint:
         elif kind is FunctionType:
             self._add_function(item)
         elif kind is CodeType:
-            self._write(item.co_code, item.co_names, item.co_varnames, item.co_freevars, item.co_argcount)
-            self._write(item.co_kwonlyargcount, getattr(item, "co_exceptiontable", b""))
-            self._add(item.co_consts)
+            self._add_code(item)
         elif isinstance(item, ModuleType):
             self._write("module", library_stamp(item.__name__) or item.__name__)
-        else:
-            self._add_object(item)
-
-    def _add_object(self, item: Any) -> None:
-        kind = type(item)
-        if kind is MethodType:
-            self._add((item.__func__, item.__self__))
-        elif kind is BuiltinFunctionType:
-            self._add((item.__module__, item.__qualname__, item.__self__))
-        elif isinstance(item, (staticmethod, classmethod)):
-            self._add(item.__func__)
-        elif isinstance(item, property):
-            self._add((item.fget, item.fset))
-        elif isinstance(item, cached_property):
-            self._add(item.func)
-        elif isinstance(item, weakref.ref):
-            self._add(item())
-        elif isinstance(item, _BY_NAME):
+        elif isinstance(item, _OPERATORS):
             self._write(str(item))
         elif isinstance(item, (torch.jit.ScriptFunction, torch._C.ScriptMethod)):
             self._write(_script_code(item))
         elif kind is torch._C.ScriptModule:
             self._add([item._get_method(name) for name in item._method_names()])
             self._add(torch._C._jit_debug_module_iterators(item)["named_attributes_r"])  # type: ignore[attr-defined]
-        elif isinstance(item, torch.ScriptObject) and (tensors := packed_tensors(item)):
-            self._add((tensors, _convolution_settings(item)))
-        elif isinstance(item, torch.jit.ScriptModule):
-            self._add(("scripted", item._c, list(item._modules.keys())))
-        elif isinstance(item, nn.Module):
-            self._add((kind, _attributes(item)))
-        elif hasattr(item, "__wrapped__") and kind.__module__ == "functools":
-            self._add(item.__wrapped__)
         else:
-            self._add_by_pickle_protocol(item)
-
-    def _add_by_pickle_protocol(self, item: Any) -> None:
-        """What pickle would store is an object's whole state; what it refuses has hidden state."""
-        try:
-            recipe = item.__reduce_ex__(4)
-            parts: list[Any] = (
-                [recipe]
-                if isinstance(recipe, str)
-                else [*recipe[:3], *(list(each or ()) for each in recipe[3:5])]
-            )
-        except Exception:
-            raise CannotFingerprint(f"an object of type {type(item).__qualname__}") from None
-        if hasattr(item, "__dict__") and len(parts) > 2:
-            state = parts[2]
-            parts[2] = (
-                _attributes(item),
-                None if isinstance(state, dict) and state.keys() <= vars(item).keys() else state,
-            )
-        self._add((type(item), *parts))
+            self._add(_state_of(item))
 
     def _add_tensor(self, tensor: Tensor) -> None:
         if nn.parameter.is_lazy(tensor):
@@ -168,9 +144,9 @@ class Fingerprint:
         self._add(type(tensor))
         self._write(describe(tensor), tensor.layout, tensor.device, tensor.requires_grad)
         if is_ordinary(tensor):
-            memory = storage_of(tensor)
-            self._seen(memory)
-            self._write(tensor.storage_offset(), memory.nbytes(), tensor.is_conj(), tensor.is_neg())
+            storage = storage_of(tensor)
+            self._add_identity(storage)
+            self._write(tensor.storage_offset(), storage.nbytes(), tensor.is_conj(), tensor.is_neg())
         if type(tensor) not in (Tensor, nn.Parameter):
             self._add(vars(tensor))
         self._tensors.append(tensor)
@@ -178,89 +154,161 @@ class Fingerprint:
     def _add_class(self, kind: type) -> None:
         stamp = library_stamp(kind.__module__ or "builtins")
         self._write("class", kind.__qualname__, stamp)
-        if stamp is not None and not issubclass(kind, (nn.Module, torch.autograd.Function)):
-            return
-        members = {name: each for name, each in vars(kind).items() if not _is_machinery(name, each)}
-        functions = [getattr(each, "__func__", each) for each in members.values()]
-        codes = [each.__code__ for each in functions if isinstance(each, FunctionType)]
         if stamp is None:
-            logs = set().union(*map(write_only_names, codes))
-            logs -= set().union(*(names_in(code) - write_only_names(code) for code in codes))
-            members = {name: each for name, each in members.items() if not _is_log(name, each, logs)}
-        else:  # an installed class changes only by being patched
-            members = {
-                name: each for name, each in members.items() if isinstance(each, (FunctionType, *_BY_REPR))
-            }
-        self._add((kind.__bases__, sorted(members.items(), key=lambda pair: pair[0])))
+            members = _members_of_own_class(kind)
+        elif issubclass(kind, (nn.Module, torch.autograd.Function)):
+            members = _of_types(_members(kind), _FOLLOWED_IN_LIBRARY_CLASSES)
+        else:
+            return
+        self._add((kind.__bases__, [(name, members[name]) for name in sorted(members)]))
+
+    def _add_code(self, code: CodeType) -> None:
+        """Leaves out the file and the line numbers, so that comments and moves change nothing."""
+        self._write(code.co_code, code.co_names, code.co_varnames, code.co_freevars, code.co_argcount)
+        self._write(code.co_kwonlyargcount, getattr(code, "co_exceptiontable", b""))  # from Python 3.11
+        self._add(code.co_consts)
 
     def _add_function(self, function: FunctionType) -> None:
-        code = function.__code__
-        cells = {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            with suppress(ValueError):  # an empty cell
-                cells[name] = cell.cell_contents
+        code, closure = function.__code__, _closure(function)
         self._add(code)
         if is_library_file(code.co_filename):
-            kinds = (FunctionType, MethodType, nn.Module, Tensor, *_BY_REPR)
             self._write(library_stamp(function.__module__ or "builtins"))
-            self._add([each for each in cells.values() if isinstance(each, kinds)])
+            self._add(list(_of_types(closure, _FOLLOWED_IN_LIBRARY_CLOSURES).values()))
             return
-        logs, names = write_only_names(code), names_in(code)
-        used = {
-            name: function.__globals__[name] for name in sorted(names) if name in function.__globals__
-        } | cells
+        names = names_in(code)
+        variables = _named(function.__globals__, names) | closure
         self._add((function.__defaults__, function.__kwdefaults__, vars(function)))
-        self._add_variables(used, names, logs, set())
+        self._add_variables(variables, names, write_only_names(code), entered=set())
 
     def _add_variables(
-        self, variables: dict[str, Any], names: set[str], logs: set[str], entered: set[str]
+        self, variables: dict[str, object], names: set[str], write_only: set[str], entered: set[str]
     ) -> None:
+        """Of a Python module among them, adds the members that have one of the `names` that the code uses."""
         for name, value in variables.items():
-            if not _is_log(name, value, logs):
-                self._add((name, value))
-                if isinstance(value, ModuleType) and value.__name__ not in entered:
-                    entered.add(value.__name__)
-                    members = {each: vars(value)[each] for each in sorted(names) if each in vars(value)}
-                    if library_stamp(value.__name__) is not None:
-                        kinds = (FunctionType, BuiltinFunctionType, ModuleType, type, *_BY_REPR)
-                        members = {
-                            key: each
-                            for key, each in members.items()
-                            if isinstance(each, kinds) or key == "environ"
-                        }
-                    self._add_variables(members, names, logs, entered)
+            if is_log(name, value, write_only):
+                continue
+            self._add((name, value))
+            if isinstance(value, ModuleType) and value.__name__ not in entered:
+                entered.add(value.__name__)
+                self._add_variables(_members_of_module(value, names), names, write_only, entered)
 
 
-def _is_log(name: str, value: Any, write_only: set[str]) -> bool:
-    """A plain counter or list that the code only adds to. Another class's `append` may do real work."""
-    return name in write_only and type(value) in (int, float, list, set, dict)
+def _bytes_of(tensor: Tensor) -> bytes | memoryview:
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    if not is_ordinary(tensor):
+        raise CannotFingerprint(f"the values of a {type(tensor).__name__}")
+    if tensor.is_meta:
+        return b""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
+    flat = flat.as_strided(flat.shape, (1,))  # a single element is contiguous at any stride
+    return np.from_dlpack(flat.view(torch.uint8)).data
+
+
+def _state_of(item: Any) -> object:
+    """Simpler objects that say all about this one."""
+    kind = type(item)
+    if kind is MethodType:
+        return item.__func__, item.__self__
+    if kind is BuiltinFunctionType:
+        return item.__module__, item.__qualname__, item.__self__
+    if isinstance(item, (staticmethod, classmethod)):
+        return item.__func__
+    if isinstance(item, property):
+        return item.fget, item.fset
+    if isinstance(item, cached_property):
+        return item.func
+    if isinstance(item, weakref.ref):
+        return item()
+    if isinstance(item, torch.ScriptObject) and (weights := packed_tensors(item)):
+        return weights, _convolution_settings(item)
+    if isinstance(item, torch.jit.ScriptModule):
+        return "scripted", item._c, list(item._modules.keys())
+    if isinstance(item, nn.Module):
+        return kind, _attributes(item)
+    if hasattr(item, "__wrapped__") and kind.__module__ == "functools":  # such as an lru_cache
+        return item.__wrapped__
+    return _pickled_state(item)
+
+
+def _pickled_state(item: object) -> tuple[object, ...]:
+    """What pickle would store is an object's whole state; what it refuses has hidden state."""
+    try:
+        recipe = item.__reduce_ex__(_PICKLE_PROTOCOL)
+        if isinstance(recipe, str):  # the name of a global
+            return type(item), recipe
+        constructor, arguments, *optional = recipe
+        state = optional[:1]
+        list_and_dict_items = [list(items or ()) for items in optional[1:3]]
+    except Exception:
+        raise CannotFingerprint(f"an object of type {type(item).__qualname__}") from None
+    if state and hasattr(item, "__dict__"):
+        # A `__getstate__` may drop attributes that steer the run, so they are taken from the object itself.
+        only_repeats_attributes = isinstance(state[0], dict) and state[0].keys() <= vars(item).keys()
+        state = [(_attributes(item), None if only_repeats_attributes else state[0])]
+    return type(item), constructor, arguments, *state, *list_and_dict_items
+
+
+def _attributes(item: object) -> list[tuple[str, object]]:
+    attributes = []
+    for name, value in vars(item).items():
+        if "_hooks" in name and isinstance(value, dict):
+            value = list(value.values())  # their keys count up through the process
+        if name not in _DIFFERS_BY_PROCESS:
+            attributes.append((name, value))
+    return attributes
 
 
 def _script_code(function: Any) -> list[str]:
-    """Its graph, without the comments that hold file paths."""
+    """Its graph, without the comments that give file paths."""
     return [line.partition(" # ")[0] for line in str(function.inlined_graph).splitlines()]
 
 
-def _convolution_settings(packed: Any) -> list[Any]:
-    names = ("stride", "padding", "output_padding", "dilation", "groups", "transpose")
-    return [packed._get_method(name)() for name in names if packed._has_method(name)]
+def _convolution_settings(packed: Any) -> list[object]:
+    return [packed._get_method(name)() for name in _CONVOLUTION_SETTINGS if packed._has_method(name)]
 
 
-def _is_machinery(name: str, member: Any) -> bool:
-    """What Python and torch put on a class for themselves."""
-    is_code = isinstance(member, (FunctionType, staticmethod, classmethod))
-    special = (name.startswith("__") and not is_code) or name in (
-        "_abc_impl",
-        "_backward_cls",
-        "_forward_cls",
-    )
-    return special or type(member).__name__ in ("member_descriptor", "getset_descriptor", "_tuplegetter")
+def _members(kind: type) -> dict[str, object]:
+    return {name: member for name, member in vars(kind).items() if not _is_machinery(name, member)}
 
 
-def _attributes(item: Any) -> list[tuple[str, Any]]:
-    """Hooks are kept under ids that count up through the process, so only their order is taken."""
-    return [
-        (name, list(value.values()) if "_hooks" in name and isinstance(value, dict) else value)
-        for name, value in vars(item).items()
-        if name not in _DIFFERS_BY_PROCESS
-    ]
+def _is_machinery(name: str, member: object) -> bool:
+    if name in _MACHINERY_NAMES or type(member).__name__ in _MACHINERY_TYPES:
+        return True
+    return name.startswith("__") and not isinstance(member, (FunctionType, staticmethod, classmethod))
+
+
+def _members_of_own_class(kind: type) -> dict[str, object]:
+    members = _members(kind)
+    unwrapped = (getattr(member, "__func__", member) for member in members.values())
+    write_only = write_only_in_all([each.__code__ for each in unwrapped if isinstance(each, FunctionType)])
+    return {name: member for name, member in members.items() if not is_log(name, member, write_only)}
+
+
+def _members_of_module(module: ModuleType, names: set[str]) -> dict[str, object]:
+    members = _named(vars(module), names)
+    if library_stamp(module.__name__) is None:
+        return members
+    return {
+        name: member
+        for name, member in members.items()
+        if isinstance(member, _FOLLOWED_IN_LIBRARY_MODULES) or name == "environ"  # os.environ holds settings
+    }
+
+
+def _closure(function: FunctionType) -> dict[str, object]:
+    variables = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with suppress(ValueError):  # an empty cell
+            variables[name] = cell.cell_contents
+    return variables
+
+
+def _named(namespace: dict[str, object], names: set[str]) -> dict[str, object]:
+    return {name: namespace[name] for name in sorted(names) if name in namespace}
+
+
+def _of_types(variables: dict[str, object], types: tuple[type, ...]) -> dict[str, object]:
+    return {name: value for name, value in variables.items() if isinstance(value, types)}

@@ -9,6 +9,8 @@ from jitcount.analysis import Analysis
 
 
 class Classifier(nn.Module):
+    """A small vision transformer."""
+
     def __init__(self, width: int = 96) -> None:
         super().__init__()
         self.stem = nn.Sequential(nn.Conv2d(3, width, 8, stride=8), nn.BatchNorm2d(width), nn.GELU())
@@ -18,18 +20,23 @@ class Classifier(nn.Module):
         self.head = nn.Linear(width, 10)
 
     def forward(self, image: Tensor) -> Tensor:
-        return self.head(self.blocks(self.stem(image).flatten(2).mT).mean(1))
+        """From (batch, channel, height, width) to a score for each class."""
+        tokens = self.stem(image).flatten(2).mT
+        return self.head(self.blocks(tokens).mean(1))
 
 
 class LeakyNeurons(nn.Module):
     """Leaky integrate-and-fire neurons over the first dimension, which is time."""
 
     def forward(self, currents: Tensor) -> Tensor:
-        potential, spikes = torch.zeros_like(currents[0]), []
+        """The spikes at each time step."""
+        leak, threshold = 0.9, 0.5
+        potential = torch.zeros_like(currents[0])
+        spikes = []
         for current in currents:
-            potential = 0.9 * potential + current
-            spikes.append((potential > 0.5).float())
-            potential = potential * (1 - spikes[-1])
+            potential = leak * potential + current
+            spikes.append((potential > threshold).float())
+            potential = potential * (1 - spikes[-1])  # a neuron that has fired starts again from 0
         return torch.stack(spikes)
 
 
@@ -52,22 +59,25 @@ def spiking_network() -> nn.Module:
 
 def moving_bar(steps: int = 8, side: int = 32) -> Tensor:
     """What an event camera reports of a bar that moves right: its leading edge on, its trailing edge off."""
+    on, off = range(2)  # the channels
+    rows, width, speed = slice(8, 24), 4, 3
     events = torch.zeros(steps, 2, side, side)
     for step in range(steps):
-        events[step, 0, 8:24, 3 * step + 4] = events[step, 1, 8:24, 3 * step] = 1
+        left_edge = speed * step
+        events[step, on, rows, left_edge + width] = 1
+        events[step, off, rows, left_edge] = 1
     return events
 
 
 def show_demo() -> None:
+    """Prints what `jitcount demo` shows."""
     torch.manual_seed(0)
     print("An image classifier\n")
-    print(
-        Analysis(Classifier().eval(), torch.rand(1, 3, 128, 128))
-        .uncalled_modules_warnings(False)
-        .report(depth=2)
-    )
+    classifier = Analysis(Classifier().eval(), torch.rand(1, 3, 128, 128))
+    # A transformer layer's fused kernel calls none of its children.
+    print(classifier.uncalled_modules_warnings(False).report(depth=2))
+
     print("\n\nA spiking network with random weights, on the events of a moving bar\n")
     spiking = Analysis(spiking_network().eval(), moving_bar(), metric="synops")
-    print(
-        spiking.report(metrics=["macs", "synops"]), spiking.crossbar(), spiking.synaptic_energy(), sep="\n\n"
-    )
+    report = spiking.report(metrics=["macs", "synops"])
+    print(report, spiking.crossbar(), spiking.synaptic_energy(), sep="\n\n")

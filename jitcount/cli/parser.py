@@ -1,9 +1,13 @@
-"""The command's arguments."""
+"""The command's arguments.
+
+Few of them have `choices`. Their values are checked where they are used, which suggests the nearest name.
+"""
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, RawDescriptionHelpFormatter
-from typing import Any, NoReturn
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Callable
+from typing import NoReturn
 
 from jitcount.cli import commands
 from jitcount.cli.output import FORMATS
@@ -28,31 +32,118 @@ _DIFF_CODES = """exit codes:
 
 
 class _Parser(ArgumentParser):
+    """Reports a mistake in one line, without the long usage text."""
+
     def error(self, message: str) -> NoReturn:
+        """Prints the message and exits."""
         self.exit(commands.ERROR, f"{self.prog}: error: {printable(message)} (see {self.prog} --help)\n")
 
 
-def _add_metric(group: Any, help_text: str) -> None:
-    group.add_argument("--metric", "-m", action="append", metavar="NAME", help=help_text)
-
-
-def _add_output(parser: ArgumentParser, html: bool = True) -> None:
-    group = parser.add_argument_group("output")
-    group.add_argument(
-        "--format", "-f", default="table", help=f"one of {', '.join(FORMATS)} (default: table)"
+def build_parser() -> ArgumentParser:
+    """The parser of all commands. Its result's `command` is the function that carries one out."""
+    parser = _Parser(
+        prog="jitcount", description="What a PyTorch model costs, module by module.", allow_abbrev=False
     )
-    group.add_argument(
-        "--output", "-o", metavar="FILE", help="write to this file, and not to standard output"
-    )
-    if html:
-        group.add_argument(
-            "--html", nargs="?", const="-", metavar="FILE", help="write one self-contained page"
+    parser.add_argument("--version", action="version", version=f"jitcount {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add_command(
+        name: str, command: Callable[[Namespace], int], summary: str, epilog: str | None = None
+    ) -> ArgumentParser:
+        subparser = subparsers.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=epilog,
+            formatter_class=RawDescriptionHelpFormatter,
+            allow_abbrev=False,
         )
+        subparser.set_defaults(command=command)
+        return subparser
+
+    _define_run(add_command("run", commands.run, "count a model", _RUN_EXAMPLES))
+    _define_show(add_command("show", commands.show, "print a saved analysis"))
+    _define_diff(add_command("diff", commands.diff, "compare two saved analyses", _DIFF_CODES))
+    _define_cache(add_command("cache", commands.cache, "list or clear a cache folder"))
+    add_command("demo", commands.demo, "count two small built-in models")
+    return parser
 
 
-def _add_views(parser: ArgumentParser) -> None:
+def _define_run(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "target", help="package.module:factory, file.py:factory, timm:NAME or hf:NAME_OR_FOLDER"
+    )
+    _add_model_options(parser)
+    _add_run_options(parser)
+    _add_table_options(parser)
+    _add_further_results(parser)
+    _add_output_options(parser)
+
+
+def _define_show(parser: ArgumentParser) -> None:
+    parser.add_argument("file")
+    _add_table_options(parser)
+    _add_further_results(parser)
+    _add_output_options(parser)
+
+
+def _define_diff(parser: ArgumentParser) -> None:
+    parser.add_argument("before")
+    parser.add_argument("after")
+    parser.add_argument(
+        "--metric",
+        "-m",
+        action="append",
+        metavar="NAME",
+        help="compare only this, repeatable: a metric, parameters or peak_memory",
+    )
+    parser.add_argument(
+        "--fail-above", metavar="PERCENT", help="fail if a total grows by more than this, such as 5%%"
+    )
+    _add_output_options(parser)
+
+
+def _define_cache(parser: ArgumentParser) -> None:
+    parser.add_argument("action", choices=("list", "clear"))
+    parser.add_argument("folder")
+    _add_output_options(parser, html=False)
+
+
+def _add_model_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("the model and its inputs")
+    group.add_argument(
+        "--input",
+        "-i",
+        action="append",
+        nargs="+",
+        default=[],
+        metavar="[NAME=]SHAPE[:DTYPE]",
+        help="a random tensor such as 1x3x224x224, or a .pt or .npy file; repeatable",
+    )
+    group.add_argument("--arg", action="append", metavar="NAME=VALUE", help="a constant keyword for forward")
+    group.add_argument("--model-arg", action="append", metavar="NAME=VALUE", help="a keyword for the factory")
+    group.add_argument(
+        "--weights", metavar="KIND", help="for timm: and hf:, one of none, random and pretrained"
+    )
+    group.add_argument("--dtype", help="convert the model to this dtype, such as bfloat16")
+
+
+def _add_run_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("the run")
+    group.add_argument("--train", action="store_true", help="count one training step, and not inference")
+    group.add_argument("--optimizer", metavar="NAME", help="of --train: adam (default), adamw, sgd or none")
+    group.add_argument("--engine", default="auto", help="auto, jit or dispatch")
+    group.add_argument("--no-weightless", action="store_true", help="compute every value")
+    group.add_argument("--cache", metavar="FOLDER", help="reuse earlier runs that are kept here")
+    group.add_argument("--save", metavar="FILE", help="save the analysis, for show and diff (.gz compresses)")
+    group.add_argument("--traceback", action="store_true", help="show the traceback of an error")
+
+
+def _add_table_options(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("the table")
-    _add_metric(group, f"a column, repeatable: {', '.join(METRICS)}")
+    group.add_argument(
+        "--metric", "-m", action="append", metavar="NAME", help=f"a column, repeatable: {', '.join(METRICS)}"
+    )
     group.add_argument(
         "--depth", "-d", type=int, help="levels of the module tree (default: 3, and all in CSV and JSON)"
     )
@@ -62,6 +153,9 @@ def _add_views(parser: ArgumentParser) -> None:
     group.add_argument("--phases", action="store_true", help="split into forward, backward and optimizer")
     group.add_argument("--no-fold", action="store_true", help="list repeated blocks one by one")
     group.add_argument("--strict", action="store_true", help="fail if a number would be incomplete")
+
+
+def _add_further_results(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("further results")
     group.add_argument("--ops", action="store_true", help="each op with its shapes and count")
     group.add_argument("--timeline", action="store_true", help="the memory timeline")
@@ -82,69 +176,17 @@ def _add_views(parser: ArgumentParser) -> None:
     group.add_argument(
         "--crossbar-set", action="append", metavar="NAME=VALUE", help="a constant, such as adc_pj=1.5"
     )
-    _add_output(parser)
 
 
-def _add_run(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "target", help="package.module:factory, file.py:factory, timm:NAME or hf:NAME_OR_FOLDER"
-    )
-    group = parser.add_argument_group("the model and its inputs")
+def _add_output_options(parser: ArgumentParser, html: bool = True) -> None:
+    group = parser.add_argument_group("output")
     group.add_argument(
-        "--input", "-i", action="append", nargs="+", default=[], metavar="[NAME=]SHAPE[:DTYPE]",
-        help="a random tensor such as 1x3x224x224, or a .pt or .npy file; repeatable",
-    )  # fmt: skip
-    group.add_argument("--arg", action="append", metavar="NAME=VALUE", help="a constant keyword for forward")
-    group.add_argument("--model-arg", action="append", metavar="NAME=VALUE", help="a keyword for the factory")
+        "--format", "-f", default="table", help=f"one of {', '.join(FORMATS)} (default: table)"
+    )
     group.add_argument(
-        "--weights", metavar="KIND", help="for timm: and hf:, one of none, random and pretrained"
+        "--output", "-o", metavar="FILE", help="write to this file, and not to standard output"
     )
-    group.add_argument("--dtype", help="convert the model to this dtype, such as bfloat16")
-    group = parser.add_argument_group("the run")
-    group.add_argument("--train", action="store_true", help="count one training step, and not inference")
-    group.add_argument("--optimizer", metavar="NAME", help="of --train: adam (default), adamw, sgd or none")
-    group.add_argument("--engine", default="auto", help="auto, jit or dispatch")
-    group.add_argument("--no-weightless", action="store_true", help="compute every value")
-    group.add_argument("--cache", metavar="FOLDER", help="reuse earlier runs that are kept here")
-    group.add_argument("--save", metavar="FILE", help="save the analysis, for show and diff (.gz compresses)")
-    group.add_argument("--traceback", action="store_true", help="show the traceback of an error")
-    _add_views(parser)
-
-
-def build_parser() -> ArgumentParser:
-    parser = _Parser(
-        prog="jitcount", description="What a PyTorch model costs, module by module.", allow_abbrev=False
-    )
-    parser.add_argument("--version", action="version", version=f"jitcount {__version__}")
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def add(name: str, command: Any, summary: str, epilog: str | None = None) -> ArgumentParser:
-        subparser = subparsers.add_parser(
-            name,
-            help=summary,
-            description=summary,
-            epilog=epilog,
-            formatter_class=RawDescriptionHelpFormatter,
-            allow_abbrev=False,
+    if html:
+        group.add_argument(
+            "--html", nargs="?", const="-", metavar="FILE", help="write one self-contained page"
         )
-        subparser.set_defaults(command=command)
-        return subparser
-
-    _add_run(add("run", commands.run, "count a model", _RUN_EXAMPLES))
-    show = add("show", commands.show, "print a saved analysis")
-    show.add_argument("file")
-    _add_views(show)
-    diff = add("diff", commands.diff, "compare two saved analyses", _DIFF_CODES)
-    diff.add_argument("before")
-    diff.add_argument("after")
-    _add_metric(diff, "compare only this, repeatable: a metric, parameters or peak_memory")
-    diff.add_argument(
-        "--fail-above", metavar="PERCENT", help="fail if a total grows by more than this, such as 5%%"
-    )
-    _add_output(diff)
-    cache = add("cache", commands.cache, "list or clear a cache folder")
-    cache.add_argument("action", choices=("list", "clear"))
-    cache.add_argument("folder")
-    _add_output(cache, html=False)
-    add("demo", commands.demo, "count two small built-in models")
-    return parser

@@ -1,4 +1,4 @@
-"""Builds the model that a TARGET names."""
+"""Builds the model that a TARGET names: the user's own, or one from timm or transformers."""
 
 from __future__ import annotations
 
@@ -6,67 +6,56 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from jitcount.errors import BadValueError, JitcountError, check_name
 
+_KINDS_OF_WEIGHTS = ("none", "random", "pretrained")
 _DEFAULT_TOKENS = 128
 
 
 class Target(NamedTuple):
+    """A model, and what is known of its inputs."""
+
     model: nn.Module
     inputs: Any = None  # what the factory returned beside the model
-    default_specs: tuple[str, ...] = ()
+    default_specs: tuple[str, ...] = ()  # as for --input, should none be given
 
 
 def build_target(text: str, keywords: dict[str, Any], weights: str | None, needs_values: bool) -> Target:
-    kind, _, name = text.partition(":")
+    """`keywords` go to the factory. `needs_values` says that the model will run for real."""
+    library, _, name = text.partition(":")
     if weights is not None:
-        check_name("kind of weights", weights, ("none", "random", "pretrained"))
+        check_name("kind of weights", weights, _KINDS_OF_WEIGHTS)
     try:
-        if kind == "timm" and name:
+        if library == "timm" and name:
             return _from_timm(name, keywords, weights or "random")
-        if kind == "hf" and name:
-            return _from_transformers(name, keywords, weights or ("random" if needs_values else "none"))
+        if library == "hf" and name:
+            default_weights = "random" if needs_values else "none"  # these models may not fit the machine
+            return _from_transformers(name, keywords, weights or default_weights)
         if weights is not None:
             raise BadValueError("--weights is for timm: and hf: targets; a factory takes --model-arg")
         return _from_factory(text, keywords)
     except JitcountError:
         raise
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit) as error:  # a script may parse our arguments as its own, and exit
         raise JitcountError(f"cannot build {text}: {type(error).__name__}: {error}") from error
-
-
-def _require(package: str) -> Any:
-    if importlib.util.find_spec(package) is None:
-        raise JitcountError(f"this target needs {package}; install it with `pip install {package}`")
-    return importlib.import_module(package)
-
-
-@contextmanager
-def _parameters_on_meta() -> Iterator[None]:
-    """Buffers stay real, since models read the masks and positions in them."""
-
-    def to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
-        keep = parameter is None or parameter.is_meta
-        return None if keep else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        yield
 
 
 def _from_timm(name: str, keywords: dict[str, Any], weights: str) -> Target:
     timm = _require("timm")
-    if ":" not in name and not timm.is_model(name):
+    is_in_registry = ":" not in name  # and not on a hub or in a folder
+    if is_in_registry and not timm.is_model(name):
         check_name("timm model", name, timm.list_models())
-    with _parameters_on_meta() if weights == "none" else nullcontext():
+    with _building_with(weights):
         model = timm.create_model(name, pretrained=weights == "pretrained", **keywords)
-    return Target(model, None, ("x".join(map(str, (1, *model.pretrained_cfg["input_size"]))),))
+    one_image = (1, *model.pretrained_cfg["input_size"])
+    return Target(model, default_specs=("x".join(map(str, one_image)),))
 
 
 def _from_transformers(name: str, keywords: dict[str, Any], weights: str) -> Target:
@@ -74,52 +63,88 @@ def _from_transformers(name: str, keywords: dict[str, Any], weights: str) -> Tar
     config = transformers.AutoConfig.from_pretrained(
         os.path.expanduser(name), trust_remote_code=False, **keywords
     )
-    kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
-    if weights == "pretrained":
-        model = kind.from_pretrained(name, config=config)
-    else:
-        with _parameters_on_meta() if weights == "none" else nullcontext():
-            model = kind.from_config(config) if kind is transformers.AutoModel else kind._from_config(config)
-    specs: tuple[str, ...] = ()
-    if model.main_input_name == "input_ids":
-        tokens = min(_DEFAULT_TOKENS, getattr(config, "max_position_embeddings", None) or _DEFAULT_TOKENS)
-        specs = tuple(
-            f"{key}=1x{tokens}" for key in ["input_ids", *["decoder_input_ids"] * config.is_encoder_decoder]
-        )
-    return Target(model, None, specs)
+    class_name = config.architectures[0] if config.architectures else "AutoModel"
+    model_class = getattr(transformers, class_name, transformers.AutoModel)
+    with _building_with(weights):
+        if weights == "pretrained":
+            model = model_class.from_pretrained(name, config=config)
+        elif model_class is transformers.AutoModel:
+            model = model_class.from_config(config)
+        else:
+            model = model_class._from_config(config)
+    if model.main_input_name != "input_ids":
+        return Target(model)
+    return Target(model, default_specs=_token_specs(config))
 
 
-def _import(location: str) -> Any:
-    if not location.endswith(".py"):
-        sys.path.append(os.getcwd())
-        return importlib.import_module(location)
-    path = Path(location).expanduser().resolve()
-    if not path.is_file():
-        raise BadValueError(f"there is no file {location}")
-    sys.path.insert(0, str(path.parent))  # as `python file.py` does, for the file's own imports
-    name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "jitcount_target"
-    spec: Any = importlib.util.spec_from_file_location(name, path)
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def _token_specs(config: Any) -> tuple[str, ...]:
+    most_tokens = getattr(config, "max_position_embeddings", None) or _DEFAULT_TOKENS
+    shape = f"1x{min(_DEFAULT_TOKENS, most_tokens)}"
+    if config.is_encoder_decoder:
+        return f"input_ids={shape}", f"decoder_input_ids={shape}"
+    return (f"input_ids={shape}",)
+
+
+def _require(package: str) -> ModuleType:
+    if importlib.util.find_spec(package) is None:
+        raise JitcountError(f"this target needs {package}; install it with `pip install {package}`")
+    return importlib.import_module(package)
+
+
+def _building_with(weights: str) -> AbstractContextManager[object]:
+    """With no weights, parameters go to the meta device. Buffers stay real: models read masks in them."""
+    if weights != "none":
+        return nullcontext()
+    return nn.modules.module.register_module_parameter_registration_hook(_to_meta)
+
+
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
+    if parameter is None or parameter.is_meta:
+        return None  # it is kept, so a tied weight stays tied
+    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
 def _from_factory(text: str, keywords: dict[str, Any]) -> Target:
-    location, _, path = text.rpartition(":")
-    if not location or not path:
+    found = _find(text)
+    is_factory = callable(found) and not isinstance(found, nn.Module)
+    built = found(**keywords) if is_factory else found
+    model, inputs = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
+    if not isinstance(model, nn.Module):
+        raise BadValueError(
+            f"{text} gave a {type(built).__name__}, and not a torch.nn.Module or (model, inputs)"
+        )
+    return Target(model, inputs)
+
+
+def _find(text: str) -> Any:
+    """The object that `location:dotted.name` stands for."""
+    location, _, dotted_name = text.rpartition(":")
+    if not location or not dotted_name:
         raise BadValueError(
             f"cannot read the target {text!r}: "
             "give package.module:factory, file.py:factory, timm:NAME or hf:NAME_OR_FOLDER"
         )
-    found = _import(location)
-    for name in path.split("."):
-        found = getattr(
-            found, name if hasattr(found, name) else check_name(f"name in {location}:", name, dir(found))
-        )
-    built = found(**keywords) if callable(found) and not isinstance(found, nn.Module) else found
-    target = Target(*built) if isinstance(built, tuple) and len(built) == 2 else Target(built)
-    if not isinstance(target.model, nn.Module):
-        raise BadValueError(
-            f"{text} gave a {type(built).__name__}, and not a torch.nn.Module or (model, inputs)"
-        )
-    return target
+    found = _import_file(location) if location.endswith(".py") else _import_module(location)
+    for name in dotted_name.split("."):
+        if not hasattr(found, name):
+            check_name(f"name in {location}:", name, dir(found))
+        found = getattr(found, name)
+    return found
+
+
+def _import_module(name: str) -> ModuleType:
+    sys.path.append(os.getcwd())  # an installed command does not look there by itself
+    return importlib.import_module(name)
+
+
+def _import_file(location: str) -> ModuleType:
+    path = Path(location).expanduser().resolve()
+    if not path.is_file():
+        raise BadValueError(f"there is no file {location}")
+    sys.path.insert(0, str(path.parent))  # as `python file.py` does, for the file's own imports
+    can_use_own_name = path.stem.isidentifier() and path.stem not in sys.modules
+    name = path.stem if can_use_own_name else "jitcount_target"
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
