@@ -48,6 +48,11 @@ class Threshold(nn.Module):
         return (x > 0).float()
 
 
+def script_function(x):
+    """For `torch.jit.script`, which needs a named function."""
+    return x @ x.t()
+
+
 def mlp(width=8, hidden=32):
     return nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width)).eval()
 

@@ -13,7 +13,7 @@ from torch import nn, rand
 from torch.utils.checkpoint import checkpoint
 
 from jitcount import Analysis, JitcountError
-from tests.models import Wrap, answers, count, mlp, needs_torchscript, op, with_linear
+from tests.models import Wrap, answers, count, mlp, needs_torchscript, op, script_function, with_linear
 
 
 @dataclasses.dataclass
@@ -42,10 +42,6 @@ def compiled_in_place():
     model = with_linear(lambda m, x: m.fc(x))
     model.fc.compile(backend="eager")
     return model
-
-
-def script_function(x):
-    return x @ x.t()
 
 
 X = rand(5, 4)

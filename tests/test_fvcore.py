@@ -13,8 +13,7 @@ from torch import nn, rand
 import jitcount.fvcore as ours
 from benchmarks import zoo
 from jitcount import Analysis
-from tests.models import Wrap, op, shared_model, with_linear
-from tests.test_capture import script_function
+from tests.models import Wrap, op, script_function, shared_model, with_linear
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")]
 
@@ -191,7 +190,8 @@ def test_log_messages(theirs, caplog):
             ).total()
         return caplog.record_tuples
 
-    assert logged(ours) == logged(theirs) and len(caplog.records) == 3
+    assert logged(ours) == logged(theirs)
+    assert len(caplog.records) == 3
 
 
 @pytest.mark.parametrize(
@@ -225,9 +225,5 @@ def test_subclasses_and_settings_that_fvcore_loses():
     analysis = WithoutNorms(nn.Sequential(shared_model(), nn.LayerNorm(4)), rand(4))
     assert (analysis.total(), analysis.total("0.right")) == (32, 0)
     twin = analysis.ancestor_mode("caller").copy()
-    assert (type(twin), twin.total(), twin.total("0.right"), analysis.total("0.right")) == (
-        WithoutNorms,
-        32,
-        16,
-        16,
-    )
+    assert type(twin) is WithoutNorms
+    assert (twin.total(), twin.total("0.right"), analysis.total("0.right")) == (32, 16, 16)

@@ -7,33 +7,48 @@ from typing import Any
 
 from torch import nn
 
-from jitcount.fvcore import _missing
 from jitcount.fvcore import jit_handles as handles
-from jitcount.fvcore.jit_analysis import JitModelAnalysis, _scaled_by_operator
+from jitcount.fvcore import missing_handles
+from jitcount.fvcore.jit_analysis import JitModelAnalysis, scaled_by_operator
 
 _DEFAULT_SUPPORTED_OPS: dict[str, handles.Handle] = {
-    **dict.fromkeys(("aten::mm", "aten::matmul"), handles.matmul_flop_jit),
+    "aten::mm": handles.matmul_flop_jit,
+    "aten::matmul": handles.matmul_flop_jit,
     "aten::bmm": handles.bmm_flop_jit,
     "aten::addmm": handles.addmm_flop_jit,
     "aten::linear": handles.linear_flop_jit,
     "aten::einsum": handles.einsum_flop_jit,
     "aten::_convolution": handles.conv_flop_jit,
-    **dict.fromkeys(("aten::layer_norm", "aten::group_norm"), handles.norm_flop_counter(2)),
-    "aten::instance_norm": handles.norm_flop_counter(1),
+    "aten::layer_norm": handles.norm_flop_counter(affine_arg_index=2),
+    "aten::group_norm": handles.norm_flop_counter(affine_arg_index=2),
+    "aten::instance_norm": handles.norm_flop_counter(affine_arg_index=1),
     "aten::batch_norm": handles.batchnorm_flop_jit,
-    **dict.fromkeys(
-        ("aten::upsample_bilinear2d", "aten::grid_sampler"), handles.elementwise_flop_counter(0, 4)
-    ),
-    "aten::upsample_nearest2d": handles.elementwise_flop_counter(0, 1),
-    "aten::adaptive_avg_pool2d": handles.elementwise_flop_counter(1, 0),
-    **_missing.FLOPS,
+    "aten::upsample_bilinear2d": handles.elementwise_flop_counter(input_scale=0, output_scale=4),
+    "aten::grid_sampler": handles.elementwise_flop_counter(input_scale=0, output_scale=4),
+    "aten::upsample_nearest2d": handles.elementwise_flop_counter(input_scale=0, output_scale=1),
+    "aten::adaptive_avg_pool2d": handles.elementwise_flop_counter(input_scale=1, output_scale=0),
+    **missing_handles.FLOPS,
 }
 
 
 class FlopCountAnalysis(JitModelAnalysis):
-    """Flops by module and operator, where one multiply-accumulate is one flop."""
+    """Flops by module and operator, where one multiply-accumulate is one flop.
+
+    >>> import torch
+    >>> from torch import nn
+    >>> from jitcount.fvcore import FlopCountAnalysis
+    >>> model = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 2))
+    >>> flops = FlopCountAnalysis(model, torch.rand(10, 4))
+    >>> flops.total(), flops.total("0")
+    (360, 240)
+    >>> flops.by_operator()
+    Counter({'linear': 360})
+    """
+
+    _metric = "flops"
 
     def __init__(self, model: nn.Module, inputs: Any) -> None:
+        """`inputs` is a tuple of arguments, or the one argument."""
         super().__init__(model=model, inputs=inputs)
         self.set_op_handle(**_DEFAULT_SUPPORTED_OPS)
 
@@ -42,4 +57,4 @@ def flop_count(
     model: nn.Module, inputs: Any, supported_ops: dict[str, handles.Handle] | None = None
 ) -> tuple[defaultdict[str, float], Counter[str]]:
     """Gflops by operator, and the calls of unsupported ops. `supported_ops` adds or replaces handles."""
-    return _scaled_by_operator(FlopCountAnalysis(model, inputs), supported_ops, 1e9)
+    return scaled_by_operator(FlopCountAnalysis(model, inputs), supported_ops, 1e9)

@@ -1,11 +1,17 @@
-"""fvcore's JitModelAnalysis: traced ops are counted by handles alone, never by their kernels."""
+"""fvcore's JitModelAnalysis: traced ops are counted by handles alone, never by their kernels.
+
+Code written for fvcore must run unchanged, so this file has fvcore's exceptions and messages, and not
+jitcount's. It also keeps the private attributes that such code touches: `_model`, `_inputs`, `_stats`,
+`_op_handles` and `_ignored_ops`. The one addition is `gaps()`, for work that fvcore would leave out without a
+word.
+"""
 
 from __future__ import annotations
 
 import copy
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Number
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +24,8 @@ from jitcount.counting.pricing import add_up
 from jitcount.counting.settings import ANCESTOR_MODES, TRACER_WARNINGS
 from jitcount.errors import ModelError
 from jitcount.fvcore.jit_handles import Handle
-from jitcount.graph import Graph, Inputs, Op, walk
+from jitcount.gaps import Gap, explain, merged
+from jitcount.graph import UNSEEN_KERNEL, Graph, Inputs, Op, walk
 from jitcount.handles.registry import names
 from jitcount.sources import Arguments, ModelSource
 
@@ -50,10 +57,247 @@ _UNCALLED = (
 )
 
 
-class _Statistics(NamedTuple):
+class Statistics(NamedTuple):
+    """An analysis's results, by module name."""
+
     counts: dict[str, Counter[str]]
     unsupported_ops: dict[str, Counter[str]]
     uncalled_mods: set[str]
+
+
+class JitModelAnalysis:
+    """Counts a model's traced ops with the handles that are set.
+
+    The model runs at the first query. A module is given by its name, and the whole model by "". The methods
+    that change a setting return the analysis, so they can be chained.
+    """
+
+    _metric = "operator"  # what the handles count, as a gap names it
+
+    def __init__(self, model: nn.Module, inputs: Any) -> None:
+        """`inputs` is a tuple of arguments. Anything else, a dict too, is the one argument."""
+        self._op_handles: dict[str, Handle] = {}
+        self._ignored_ops = set(_IGNORED_OPS)
+        self._enable_warn_unsupported_ops = True
+        self._enable_warn_uncalled_mods = True
+        self._warn_trace = "no_tracer_warning"
+        self._ancestor_mode = "owner"
+        self._bind(model, inputs)
+
+    def _bind(self, model: nn.Module, inputs: Any) -> None:
+        self._model, self._inputs = model, inputs
+        args = inputs if isinstance(inputs, tuple) else (inputs,)
+        self._source = ModelSource(model=model, inputs=Arguments(args, {}), engine="jit")
+        self._counted: Statistics | None = None
+        self._gaps: list[Gap] = []  # of `_counted`
+
+    @property
+    def _stats(self) -> Statistics | None:
+        return self._counted
+
+    @_stats.setter
+    def _stats(self, value: Statistics | None) -> None:
+        """Code written for fvcore sets this to None to have the model traced again."""
+        self._counted = value
+        self._source.captured = None
+
+    def total(self, module_name: str = "") -> int:
+        """The module's count, with that of all modules below it."""
+        return sum(self.by_operator(module_name).values())
+
+    def by_operator(self, module_name: str = "") -> Counter[str]:
+        """The module's total, split by operator."""
+        return self._analyze().counts[self.canonical_module_name(module_name)]
+
+    def by_module_and_operator(self) -> dict[str, Counter[str]]:
+        """`by_operator` for every module."""
+        return self._analyze().counts
+
+    def by_module(self) -> Counter[str]:
+        """`total` for every module."""
+        return Counter({name: sum(counts.values()) for name, counts in self._analyze().counts.items()})
+
+    def unsupported_ops(self, module_name: str = "") -> Counter[str]:
+        """The calls of each op that has no handle and is not ignored. Another query must come first."""
+        if self._counted is None:
+            raise RuntimeError("Analysis results should be computed before calling unsupported_ops()")
+        return self._counted.unsupported_ops[self.canonical_module_name(module_name)]
+
+    def uncalled_modules(self) -> set[str]:
+        """The modules that were not seen to run any op. They count zero, even if `forward` was called."""
+        return self._analyze().uncalled_mods
+
+    def gaps(self) -> list[Gap]:
+        """The work that ran where no trace can see it. fvcore has no such method."""
+        self._analyze()
+        return list(self._gaps)
+
+    def canonical_module_name(self, name: str) -> str:
+        """The first name of a shared module, which is the one that results use."""
+        if not isinstance(name, str):
+            raise AssertionError("Module name must be a string.")
+        graph = self._source.captured
+        if graph is not None and name in graph.aliases:
+            return graph.modules[graph.aliases[name]].name
+        modules = self._source.modules()
+        if name not in modules:
+            raise KeyError("Requested module name is not among the descendants of the analyzed model.")
+        return self._source.name_of(modules[name])
+
+    def set_op_handle(self: T, *args: Any, **kwargs: Handle | None) -> T:
+        """Takes `name, handle, ...` or keywords. None in place of a handle ignores the op."""
+        if len(args) % 2 != 0:
+            raise TypeError("set_op_handle should be called with pairs of names and handles!")
+        pairs = zip(args[::2], args[1::2])
+        for name, handle in (*kwargs.items(), *pairs):
+            if handle is None:
+                self._op_handles.pop(name, None)
+                self._ignored_ops.add(name)
+            else:
+                self._op_handles[name] = handle
+        self._counted = None
+        return self
+
+    def clear_op_handles(self: T) -> T:
+        """Removes every handle, the default ones too."""
+        self._op_handles = {}
+        self._ignored_ops = set(_IGNORED_OPS)
+        self._counted = None
+        return self
+
+    def copy(self: T, new_model: nn.Module | None = None, new_inputs: Any = None) -> T:
+        """An analysis with the same settings, of another model or other inputs if they are given."""
+        twin = copy.copy(self)
+        twin._op_handles = dict(self._op_handles)
+        twin._ignored_ops = set(self._ignored_ops)
+        twin._bind(
+            self._model if new_model is None else new_model,
+            self._inputs if new_inputs is None else new_inputs,
+        )
+        return twin
+
+    def tracer_warnings(self: T, mode: str) -> T:
+        """Which warnings to show while the model is traced: "all", "no_tracer_warning" or "none"."""
+        if mode not in TRACER_WARNINGS:
+            raise ValueError(f"Unrecognized tracer warning mode {mode}.")
+        self._warn_trace = mode
+        return self
+
+    def ancestor_mode(self: T, mode: str) -> T:
+        """Whether a module's count is added to that of its "owner" or of its "caller"."""
+        if mode not in ANCESTOR_MODES:
+            raise ValueError(f"Unrecognized ancestor mode: {mode}")
+        if mode != self._ancestor_mode:
+            self._ancestor_mode = mode
+            self._counted = None
+        return self
+
+    def unsupported_ops_warnings(self: T, enabled: bool) -> T:
+        """Whether to log what `unsupported_ops` returns."""
+        self._enable_warn_unsupported_ops = enabled
+        return self
+
+    def uncalled_modules_warnings(self: T, enabled: bool) -> T:
+        """Whether to log what `uncalled_modules` returns."""
+        self._enable_warn_uncalled_mods = enabled
+        return self
+
+    def _analyze(self) -> Statistics:
+        if self._counted is None:
+            graph = self._graph()
+            ops = list(self._ops_that_matter(graph))
+            counted = [(op.scope, self._count(op)) for op in ops if op.name in self._op_handles]
+            unsupported = [op for op in ops if op.name not in self._op_handles]
+            self._counted = Statistics(
+                counts=self._by_module(graph, counted),
+                unsupported_ops=self._by_module(graph, [(op.scope, {op.name: 1}) for op in unsupported]),
+                uncalled_mods=self._uncalled(graph),
+            )
+            self._gaps = self._find_gaps(graph, unsupported)
+            self._log(self._counted)
+        return self._counted
+
+    def _graph(self) -> Graph:
+        try:
+            with _attention_unfused():
+                return self._source.graph(False, self._warn_trace)
+        except ModelError as error:
+            failure = error.__cause__ or error
+        raise failure  # the model's own exception, as under fvcore; raised here, it has no chain to ours
+
+    def _ops_that_matter(self, graph: Graph) -> Iterator[Op]:
+        """The traced ops that are not ignored, and the unseen kernels that ignored ones would hide."""
+        for op in graph.ops:
+            if not self._is_ignored(op):
+                yield op
+            elif op.name.startswith("aten::"):  # to ignore an autograd Function is to ignore all that it runs
+                for kernel in walk(op.children or ()):
+                    if kernel.name == UNSEEN_KERNEL and not self._is_ignored(kernel):
+                        yield kernel
+
+    def _is_ignored(self, op: Op) -> bool:
+        if op.name in self._op_handles:
+            return False
+        return op.name in self._ignored_ops or op.name in _NEVER_TRACED
+
+    def _count(self, op: Op) -> dict[str, Any]:
+        """What the op's handle says, by label. A bare number goes under the op's own name."""
+        counts = self._op_handles[op.name](Inputs(op.call), list(op.call.outputs))
+        if isinstance(counts, Number):
+            _namespace, _, label = op.name.partition("::")
+            counts = {label: counts}
+        for count in counts.values():
+            if not isinstance(count, (int, float, np.int64)):
+                raise ValueError(
+                    f"Invalid type {type(count)} for the flop count! "
+                    "Please use a wider type to avoid overflow."
+                )
+        return {label: count for label, count in counts.items() if count > 0}
+
+    def _by_module(
+        self, graph: Graph, by_scope: Iterable[tuple[int, Mapping[str, Any]]]
+    ) -> dict[str, Counter[str]]:
+        totals = add_up(graph, by_scope, self._ancestor_mode)
+        return {module.name: Counter(total) for module, total in zip(graph.modules, totals)}
+
+    def _uncalled(self, graph: Graph) -> set[str]:
+        """As in fvcore, a module that ran no op at all counts as uncalled."""
+        called: set[int] = set()
+        for scope in {op.scope for op in walk(graph.ops)}:
+            called.update(graph.ancestors(scope, "caller"), graph.ancestors(scope, self._ancestor_mode))
+        return {module.name for index, module in enumerate(graph.modules) if index not in called}
+
+    def _find_gaps(self, graph: Graph, unsupported: list[Op]) -> list[Gap]:
+        """Other unsupported ops are no gaps here: fvcore's convention is to leave them out, and list them."""
+        gaps = [Gap("run", reason) for reason in graph.run.gaps]
+        for op in unsupported:
+            if op.name == UNSEEN_KERNEL:
+                gaps.append(Gap("unsupported", op.name, graph.module_of(op).name, self._metric))
+        return merged(gaps)
+
+    def _log(self, statistics: Statistics) -> None:
+        if self._enable_warn_unsupported_ops:
+            for name, calls in statistics.unsupported_ops[""].items():
+                if name != UNSEEN_KERNEL:  # its gap says more
+                    _logger.warning(f"Unsupported operator {name} encountered {calls} time(s)")
+        if self._enable_warn_uncalled_mods and statistics.uncalled_mods:
+            modules = self._source.modules()
+            uncalled = sorted(name for name in statistics.uncalled_mods if _could_run_ops(modules[name]))
+            if uncalled:
+                _logger.warning(_UNCALLED + ", ".join(uncalled))
+        # Most users turn the other warnings off as noise. A gap is rare, and makes the count wrong.
+        for sentence in explain(self._gaps):
+            _logger.warning(sentence)
+
+
+def scaled_by_operator(
+    analysis: JitModelAnalysis, handles: dict[str, Handle] | None, unit: float
+) -> tuple[defaultdict[str, float], Counter[str]]:
+    """With these handles added: the counts by operator in this unit, and the calls of unsupported ops."""
+    if handles is not None:
+        analysis.set_op_handle(**handles)
+    scaled = {name: count / unit for name, count in analysis.by_operator().items()}
+    return defaultdict(float, scaled), analysis.unsupported_ops()
 
 
 @contextmanager
@@ -67,177 +311,10 @@ def _attention_unfused() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(enabled)
 
 
-class JitModelAnalysis:
-    """Counts a model's traced ops with the handles that are set. A non-tuple input is one argument."""
-
-    def __init__(self, model: nn.Module, inputs: Any) -> None:
-        self._op_handles: dict[str, Handle] = {}
-        self._ignored_ops = set(_IGNORED_OPS)
-        self._enable_warn_unsupported_ops = self._enable_warn_uncalled_mods = True
-        self._warn_trace, self._ancestor_mode = "no_tracer_warning", "owner"
-        self._bind(model, inputs)
-
-    def _bind(self, model: nn.Module, inputs: Any) -> None:
-        self._model, self._inputs = model, inputs
-        arguments = Arguments(inputs if isinstance(inputs, tuple) else (inputs,), {})
-        self._source = ModelSource(model=model, inputs=arguments, engine="jit")
-        self._counted: _Statistics | None = None
-
-    @property
-    def _stats(self) -> _Statistics | None:
-        return self._counted
-
-    @_stats.setter
-    def _stats(self, value: _Statistics | None) -> None:
-        """Code written for fvcore sets this to None to have the model traced again."""
-        self._counted, self._source.captured = value, None
-
-    def total(self, module_name: str = "") -> int:
-        return sum(self.by_operator(module_name).values())
-
-    def by_operator(self, module_name: str = "") -> Counter[str]:
-        return self._analyze().counts[self.canonical_module_name(module_name)]
-
-    def by_module_and_operator(self) -> dict[str, Counter[str]]:
-        return self._analyze().counts
-
-    def by_module(self) -> Counter[str]:
-        return Counter({name: sum(counts.values()) for name, counts in self._analyze().counts.items()})
-
-    def unsupported_ops(self, module_name: str = "") -> Counter[str]:
-        if self._counted is None:
-            raise RuntimeError("Analysis results should be computed before calling unsupported_ops()")
-        return self._counted.unsupported_ops[self.canonical_module_name(module_name)]
-
-    def uncalled_modules(self) -> set[str]:
-        return self._analyze().uncalled_mods
-
-    def canonical_module_name(self, name: str) -> str:
-        if not isinstance(name, str):
-            raise AssertionError("Module name must be a string.")
-        graph = self._source.captured
-        if graph is not None and name in graph.aliases:
-            return graph.modules[graph.aliases[name]].name
-        if name not in self._source.modules():
-            raise KeyError("Requested module name is not among the descendants of the analyzed model.")
-        return self._source.name_of(self._source.modules()[name])
-
-    def set_op_handle(self: T, *args: Any, **kwargs: Handle | None) -> T:
-        """Takes `name, handle, ...` or keywords. None in place of a handle ignores the op."""
-        if len(args) % 2:
-            raise TypeError("set_op_handle should be called with pairs of names and handles!")
-        for name, handle in (*kwargs.items(), *zip(args[::2], args[1::2])):
-            if handle is None:
-                self._op_handles.pop(name, None)
-                self._ignored_ops.add(name)
-            else:
-                self._op_handles[name] = handle
-        self._counted = None
-        return self
-
-    def clear_op_handles(self: T) -> T:
-        self._op_handles, self._ignored_ops, self._counted = {}, set(_IGNORED_OPS), None
-        return self
-
-    def copy(self: T, new_model: nn.Module | None = None, new_inputs: Any = None) -> T:
-        twin = copy.copy(self)
-        twin._op_handles, twin._ignored_ops = dict(self._op_handles), set(self._ignored_ops)
-        twin._bind(
-            self._model if new_model is None else new_model,
-            self._inputs if new_inputs is None else new_inputs,
-        )
-        return twin
-
-    def tracer_warnings(self: T, mode: str) -> T:
-        if mode not in TRACER_WARNINGS:
-            raise ValueError(f"Unrecognized tracer warning mode {mode}.")
-        self._warn_trace = mode
-        return self
-
-    def ancestor_mode(self: T, mode: str) -> T:
-        if mode not in ANCESTOR_MODES:
-            raise ValueError(f"Unrecognized ancestor mode: {mode}")
-        if mode != self._ancestor_mode:
-            self._ancestor_mode, self._counted = mode, None
-        return self
-
-    def unsupported_ops_warnings(self: T, enabled: bool) -> T:
-        self._enable_warn_unsupported_ops = enabled
-        return self
-
-    def uncalled_modules_warnings(self: T, enabled: bool) -> T:
-        self._enable_warn_uncalled_mods = enabled
-        return self
-
-    def _graph(self) -> Graph:
-        try:
-            with _attention_unfused():
-                return self._source.graph(False, self._warn_trace)
-        except ModelError as error:
-            failure = error.__cause__ or error
-        raise failure  # the model's own exception, as under fvcore
-
-    def _count(self, op: Op) -> dict[str, Any]:
-        result = self._op_handles[op.name](Inputs(op.call), list(op.call.outputs))
-        counts: Any = {op.name.partition("::")[2]: result} if isinstance(result, Number) else result
-        for count in counts.values():
-            if not isinstance(count, (int, float, np.int64)):
-                raise ValueError(
-                    f"Invalid type {type(count)} for the flop count! "
-                    "Please use a wider type to avoid overflow."
-                )
-        return {label: count for label, count in counts.items() if count > 0}
-
-    def _analyze(self) -> _Statistics:
-        if self._counted is None:
-            self._counted = self._statistics(self._graph())
-            self._log(self._counted)
-        return self._counted
-
-    def _statistics(self, graph: Graph) -> _Statistics:
-        counted, skipped = [], []
-        for op in graph.ops:
-            if op.name in self._op_handles:
-                counted.append((op.scope, self._count(op)))
-            elif op.name not in self._ignored_ops and op.name not in _NEVER_TRACED:
-                skipped.append((op.scope, {op.name: 1}))
-        counts, unsupported = (
-            {
-                module.name: Counter(each)
-                for module, each in zip(graph.modules, add_up(graph, items, self._ancestor_mode))
-            }
-            for items in (counted, skipped)
-        )
-        # As in fvcore, a module that ran no op at all counts as uncalled.
-        scopes = {op.scope for op in walk(graph.ops)}
-        seen = {
-            module
-            for scope in scopes
-            for mode in ("caller", self._ancestor_mode)
-            for module in graph.ancestors(scope, mode)
-        }
-        return _Statistics(
-            counts, unsupported, {each.name for i, each in enumerate(graph.modules) if i not in seen}
-        )
-
-    def _log(self, statistics: _Statistics) -> None:
-        for name, count in (
-            statistics.unsupported_ops[""].items() if self._enable_warn_unsupported_ops else ()
-        ):
-            _logger.warning(f"Unsupported operator {name} encountered {count} time(s)")
-        if self._enable_warn_uncalled_mods and statistics.uncalled_mods:
-            modules, no_ops = self._source.modules(), (nn.Module.forward, nn.Identity.forward)
-            uncalled = sorted(
-                name for name in statistics.uncalled_mods if type(modules[name]).forward not in no_ops
-            )
-            if uncalled:
-                _logger.warning(_UNCALLED + ", ".join(uncalled))
-
-
-def _scaled_by_operator(
-    analysis: JitModelAnalysis, handles: dict[str, Handle] | None, unit: float
-) -> tuple[defaultdict[str, float], Counter[str]]:
-    counts = analysis.set_op_handle(**handles or {}).by_operator()
-    return defaultdict(
-        float, {name: count / unit for name, count in counts.items()}
-    ), analysis.unsupported_ops()
+def _could_run_ops(module: nn.Module) -> bool:
+    """False for containers and `Identity`, which are not worth a warning."""
+    if isinstance(
+        module, torch.jit.ScriptModule
+    ):  # all have one class, which raises when asked for `forward`
+        return getattr(module, "original_name", "") not in ("Module", "ModuleList", "ModuleDict", "Identity")
+    return type(module).forward not in (nn.Module.forward, nn.Identity.forward)

@@ -2,65 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from torch import nn
 
-from jitcount.fvcore._tables import abbreviate, children_by_parent, pipe_table
 from jitcount.fvcore.activation_count import ActivationCountAnalysis
 from jitcount.fvcore.flop_count import FlopCountAnalysis
 from jitcount.fvcore.jit_analysis import JitModelAnalysis
 from jitcount.fvcore.parameter_count import parameter_count
+from jitcount.fvcore.tables import Cells, Row, abbreviate, children_by_parent, parameter_shapes, pipe_table
+from jitcount.gaps import Gap, footnotes
 
 _NOT_AVAILABLE = (
     "N/A indicates a possibly missing statistic due to how the module was called. "
     "Missing values are still included in the parent's total.\n"
 )
-Cells = list[str | None]  # None where a statistic does not apply
 
 
-def _columns(*analyses: JitModelAnalysis | None) -> list[tuple[dict[str, int], set[str]]]:
-    """For parameters and then each analysis: the counts, and the uncalled modules."""
-    given = [each for each in analyses if each is not None]
-    for analysis in given:
-        analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False).tracer_warnings("none")
-    return [
-        (dict(parameter_count(given[0]._model)), set()),
-        *((each.by_module(), each.uncalled_modules()) for each in given),
-    ]
+class _Column(NamedTuple):
+    """One statistic."""
+
+    counts: Mapping[str, int]  # by the name of a module or parameter
+    uncalled: set[str]  # the modules whose counts are not to be trusted
+    gaps: list[Gap]
 
 
 def flop_count_str(flops: FlopCountAnalysis, activations: ActivationCountAnalysis | None = None) -> str:
     """Like `str(model)`, with each module's counts. A module whose counts are all zero shows none."""
-    columns = dict(zip(("#params", "#flops", "#acts"), _columns(flops, activations)))
-    idle = set().union(*(uncalled for _, uncalled in columns.values()))
-
-    def describe(module: nn.Module | None, name: str) -> str:
-        if module is None:
-            return "None"
-        lines = module.extra_repr().split("\n") if module.extra_repr() else []
-        if name in (idle or {""}) or any(counts.get(name) for counts, _ in columns.values()):
-            cells = {
-                title: "N/A" if name in uncalled else abbreviate(counts.get(name, 0), 2)
-                for title, (counts, uncalled) in columns.items()
-            }
-            lines.append(", ".join(f"{title}: {cell}" for title, cell in cells.items()))
-        if len(lines) <= 1 and not module._modules:
-            return f"{module._get_name()}({''.join(lines)})"
-        lines += [
-            f"({key}): {describe(child, f'{name}.{key}' if name else key)}"
-            for key, child in module._modules.items()
-        ]
-        return "\n".join([f"{module._get_name()}(", *lines]).replace("\n", "\n  ") + "\n)"
-
-    return _NOT_AVAILABLE * bool(idle) + describe(flops._model, "")
-
-
-def _merged(outer: Cells, inner: Cells) -> Cells | None:
-    """One row for a wrapper and its only child, if their cells agree or are blank."""
-    if any((one is None) != (two is None) or (one and two and one != two) for one, two in zip(outer, inner)):
-        return None
-    return [one or two for one, two in zip(outer, inner)]
+    columns = _columns(flops, activations)
+    text = _describe(flops._model, "", columns)
+    if any(column.uncalled for column in columns):
+        text = _NOT_AVAILABLE + text
+    return _with_footnotes(text, columns)
 
 
 def flop_count_table(
@@ -71,36 +45,124 @@ def flop_count_table(
 ) -> str:
     """A Markdown table by module. Modules that count nothing, and mere wrappers, get no row."""
     columns = _columns(flops, activations)
-    shapes = {name: str(tuple(parameter.shape)) for name, parameter in flops._model.named_parameters()}
-    names = dict.fromkeys(
-        name for counts, _ in columns for name in counts if show_param_shapes or name not in shapes
-    )
-    all_children = children_by_parent(names)
+    header = ["module", "#parameters or shape" if show_param_shapes else "#parameters", "#flops"]
+    if activations is not None:
+        header.append("#activations")
+    tree = _TableTree(columns, parameter_shapes(flops._model), show_param_shapes)
+    return _with_footnotes(pipe_table(header, tree.rows(max_depth)), columns)
 
-    def counts_anything(name: str) -> bool:
-        return any(counts.get(name) for counts, _ in columns) or any(map(counts_anything, all_children[name]))
 
-    children = children_by_parent(filter(counts_anything, names))
+def _columns(flops: JitModelAnalysis, activations: JitModelAnalysis | None) -> list[_Column]:
+    """Parameters, flops and perhaps activations. As in fvcore, the analyses' warnings are left turned off."""
+    columns = [_Column(dict(parameter_count(flops._model)), set(), [])]
+    for analysis in (flops, activations):
+        if analysis is not None:
+            analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False).tracer_warnings("none")
+            columns.append(_Column(analysis.by_module(), analysis.uncalled_modules(), analysis.gaps()))
+    return columns
 
-    def cells_of(name: str) -> Cells:
-        cells = [
-            None if name not in counts else "" if name in idle else abbreviate(counts[name], 3)
-            for counts, idle in columns
-        ]
-        return [shapes.get(name, cells[0]), *cells[1:]]
 
-    def unwrap(name: str) -> tuple[str, Cells]:
-        cells = cells_of(name)
-        while len(children[name]) == 1 and (merged := _merged(cells, cells_of(children[name][0]))):
-            name, cells = children[name][0], merged
+def _with_footnotes(text: str, columns: list[_Column]) -> str:
+    notes = footnotes(gap for column in columns for gap in column.gaps)
+    if not notes:
+        return text
+    return "\n".join([text, "", *notes])
+
+
+def _describe(module: nn.Module | None, name: str, columns: list[_Column]) -> str:
+    """The module's repr as torch lays it out, with a line of counts."""
+    if module is None:
+        return "None"
+    settings = module.extra_repr()
+    lines = settings.split("\n") if settings else []
+    if _shows_counts(name, columns):
+        lines.append(_line_of_counts(name, columns))
+    if len(lines) <= 1 and not module._modules:
+        return f"{module._get_name()}({''.join(lines)})"
+    prefix = f"{name}." if name else ""
+    for key, child in module._modules.items():
+        lines.append(f"({key}): {_describe(child, prefix + key, columns)}")
+    indented = "\n".join(lines).replace("\n", "\n  ")
+    return f"{module._get_name()}(\n  {indented}\n)"
+
+
+def _shows_counts(name: str, columns: list[_Column]) -> bool:
+    if any(column.counts.get(name) or name in column.uncalled for column in columns):
+        return True
+    # fvcore shows the root's zeros only if every module was called.
+    return name == "" and not any(column.uncalled for column in columns)
+
+
+def _line_of_counts(name: str, columns: list[_Column]) -> str:
+    parts = []
+    for title, column in zip(("#params", "#flops", "#acts"), columns):
+        figure = "N/A" if name in column.uncalled else abbreviate(column.counts.get(name, 0), 2)
+        parts.append(f"{title}: {figure}")
+    return ", ".join(parts)
+
+
+class _TableTree:
+    """The modules and parameters that get a row in `flop_count_table`."""
+
+    def __init__(self, columns: list[_Column], shapes: dict[str, str], show_parameters: bool) -> None:
+        self._columns, self._shapes = columns, shapes
+        names = list(dict.fromkeys(name for column in columns for name in column.counts))
+        if not show_parameters:
+            names = [name for name in names if name not in shapes]
+        self._all_children = children_by_parent(names)
+        self._children = children_by_parent(filter(self._counts_anything, names))
+
+    def rows(self, max_depth: int) -> list[Row]:
+        """The root and what lies below it, depth first. Names are relative to the root's."""
+        root, cells = self._unwrap("")
+        prefix = f"{root}." if root else ""
+        return [Row(0, [root or "model", *cells]), *self._rows_below(root, 1, max_depth, prefix)]
+
+    def _rows_below(self, parent: str, level: int, max_depth: int, prefix: str) -> Iterator[Row]:
+        if level > max_depth:
+            return
+        for child in self._children[parent]:
+            name, cells = self._unwrap(child)
+            yield Row(level, [name.removeprefix(prefix), *cells])
+            yield from self._rows_below(name, level + 1, max_depth, prefix)
+
+    def _counts_anything(self, name: str) -> bool:
+        if any(column.counts.get(name) for column in self._columns):
+            return True
+        return any(self._counts_anything(child) for child in self._all_children[name])
+
+    def _unwrap(self, name: str) -> tuple[str, Cells]:
+        """The name and cells of the one row for a module, and for the only children that it merely wraps."""
+        cells = self._cells(name)
+        while len(self._children[name]) == 1:
+            (child,) = self._children[name]
+            merged = _merge(cells, self._cells(child))
+            if merged is None:
+                break
+            name, cells = child, merged
         return name, cells
 
-    root, root_cells = unwrap("")
+    def _cells(self, name: str) -> Cells:
+        cells: Cells = []
+        for column in self._columns:
+            if name not in column.counts:
+                cells.append(None)
+            elif name in column.uncalled:
+                cells.append("")
+            else:
+                cells.append(abbreviate(column.counts[name], 3))
+        if name in self._shapes:
+            cells[0] = self._shapes[name]
+        return cells
 
-    def rows(parent: str, level: int) -> Iterator[tuple[int, Cells]]:
-        for name, cells in map(unwrap, children[parent] if level <= max_depth else ()):
-            yield level, [name.removeprefix(f"{root}.") if root else name, *cells]
-            yield from rows(name, level + 1)
 
-    header = ["module", "#parameters" + " or shape" * bool(show_param_shapes), "#flops", "#activations"]
-    return pipe_table(header[: len(columns) + 1], [(0, [root or "model", *root_cells]), *rows(root, 1)])
+def _merge(wrapper: Cells, child: Cells) -> Cells | None:
+    """The cells of one row for both, or None if they disagree. An empty cell agrees with any figure."""
+    merged = []
+    for outer, inner in zip(wrapper, child):
+        if (outer is None) != (inner is None):
+            return None
+        if outer and inner and outer != inner:
+            return None
+        merged.append(outer or inner)
+    return merged

@@ -1,0 +1,59 @@
+"""What fvcore's tables have in common."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tabulate import tabulate
+from torch import nn
+
+Cells = list[str | None]  # None where a statistic does not apply
+
+_UNITS = {"P": 1e15, "T": 1e12, "G": 1e9, "M": 1e6, "K": 1e3}
+
+
+class Row(NamedTuple):
+    """One module or parameter in a table."""
+
+    level: int  # below the root
+    cells: Cells
+
+
+def abbreviate(count: float, decimals: int, units: str = "PTGMK", trim_zeros: bool = True) -> str:
+    """A unit takes over above a tenth of itself, so 101 is 0.101K."""
+    for unit in units:
+        if abs(count) > _UNITS[unit] / 10:
+            digits = f"{count / _UNITS[unit]:.{decimals}f}"
+            if trim_zeros:
+                digits = digits.rstrip("0").rstrip(".")
+            return digits + unit
+    return str(count)
+
+
+def children_by_parent(dotted_names: Iterable[str]) -> defaultdict[str, list[str]]:
+    """The tree that these names form. Its root is the empty name."""
+    children = defaultdict(list)
+    for name in dotted_names:
+        if name:
+            parent, _, _ = name.rpartition(".")
+            children[parent].append(name)
+    return children
+
+
+def parameter_shapes(model: nn.Module) -> dict[str, str]:
+    """Each parameter's shape, as its cell shows it."""
+    return {name: str(tuple(parameter.shape)) for name, parameter in model.named_parameters()}
+
+
+def pipe_table(header: list[str], rows: Iterable[Row]) -> str:
+    """The rows as a Markdown table."""
+    # tabulate strips the indentation, but a cell of mere spaces makes it align a column as text, as in
+    # fvcore.
+    indented = [[_indent(cell, row.level) for cell in row.cells] for row in rows]
+    return tabulate(indented, headers=header, tablefmt="pipe")
+
+
+def _indent(cell: str | None, level: int) -> str:
+    return "" if cell is None else " " * level + cell
