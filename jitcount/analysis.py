@@ -24,7 +24,7 @@ from jitcount.memory.timeline import Timeline
 from jitcount.report.listings import AncestorComparison, compare_modes, list_ops
 from jitcount.report.summary import Report
 from jitcount.saved import files
-from jitcount.sources import ModelSource
+from jitcount.sources import ModelSource, Source
 
 if TYPE_CHECKING:
     from torch import nn
@@ -301,7 +301,8 @@ class Analysis(JitModelAnalysis):
 
 def load(path: Path) -> Analysis:
     """Opens a saved analysis. It needs neither the model nor torch."""
-    return Analysis._over(files.load(path))
+    saved = files.load(path)
+    return Analysis._over(Queries(Source(saved.graph), saved.settings))
 
 
 def _flatten(items: Iterable[Any]) -> list[Any]:

@@ -1,4 +1,9 @@
-"""What one run of a model did, as plain data. Nothing here needs torch."""
+"""What one run of a model did, as plain data. Nothing here needs torch.
+
+The graph has two levels. Kernels are what torch really ran, and built-in rules price only them. Above them
+may stand ops as the user knows them, traced or recorded, for the user's handles. This is not the file
+format: `jitcount.saved` converts.
+"""
 
 from __future__ import annotations
 
@@ -7,24 +12,32 @@ from functools import cached_property
 from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from jitcount.errors import check_name
+from jitcount.gaps import Gap
 from jitcount.values import NONE, Value
 
 Phase = Literal["forward", "backward", "recompute", "optimizer"]
 Role = Literal["parameter", "buffer", "input", "activation", "gradient", "optimizer"]
+AncestorMode = Literal["owner", "caller"]
 Number = int | float
 
 # Stands in for work that wrote a tensor behind the dispatcher's back: NumPy, Triton, a C extension.
 UNSEEN_KERNEL = "external::unseen_kernel"
 
+# The tags of an op that has no schema in torch's dispatcher. A file tells them from an empty set.
+UNTAGGED: frozenset[str] = frozenset()
 
-class Schema(Struct, frozen=True, cache_hash=True, omit_defaults=True, forbid_unknown_fields=True):
+
+class Schema(Struct, frozen=True, cache_hash=True):
+    """An operator, and what it does with its arguments."""
+
     name: str
     arguments: tuple[str, ...] = ()
     written: tuple[int, ...] = ()  # the arguments that it changes in place
     outs: tuple[int, ...] = ()  # of those, the `out=` arguments, which it does not read
-    tags: frozenset[str] = frozenset()  # torch's op tags, and "view"
+    tags: frozenset[str] = UNTAGGED  # torch's op tags, "view" and "returns_argument"
 
 
 class Call(Struct, eq=False, gc=False):
@@ -35,9 +48,11 @@ class Call(Struct, eq=False, gc=False):
     outputs: tuple[Value, ...]
 
     def input_tensors(self) -> list[Value]:
+        """The tensors among its inputs, those in lists too."""
         return [tensor for value in self.inputs for tensor in value.tensors()]
 
     def output_tensors(self) -> list[Value]:
+        """The tensors among its outputs, those in lists too."""
         return [tensor for value in self.outputs for tensor in value.tensors()]
 
 
@@ -50,7 +65,7 @@ class Storage(Struct, eq=False, gc=False):
     freed: int | None = None  # None: it outlived the run
 
 
-class Spikes(Struct, array_like=True):
+class Spikes(Struct):
     """A spiking input of a weight layer, reduced to counts that serve any crossbar size."""
 
     count: int
@@ -59,26 +74,27 @@ class Spikes(Struct, array_like=True):
     patches: list[int]  # by crossbar size - 1: (site, tile) pairs that hold a spike
 
 
-class Activity(Struct, omit_defaults=True, forbid_unknown_fields=True):
+class Activity(Struct):
     """What the values of a contraction's operands came to."""
 
-    spiking: bool
+    spiking: bool  # an operand holds only 0 and 1
     synops: int = 0
-    spikes: Spikes | None = None
+    spikes: Spikes | None = None  # only for layers that map to crossbars
     # NeuroBench's convention: whether inputs are in {-1, 0, 1}, and the products with no zero factor.
     ternary: bool = False
     effective: int | None = None
 
 
-class Synapse(Struct, omit_defaults=True, forbid_unknown_fields=True):
+class Synapse(Struct):
     """Which operand of a contraction holds weights, and what the other one held."""
 
     weight: int | None = None  # the argument's index; None for a product of two activations
-    identity: tuple[int, int] = (0, 0)  # tells one module's weights apart
-    activity: Activity | None = None
+    # Tells one module's weights apart: the weight's number and offset. A fused kernel has none.
+    identity: tuple[int, int] | None = None
+    activity: Activity | None = None  # None if it was not captured, or a fused kernel hides it
 
 
-class Folded(Struct, forbid_unknown_fields=True):
+class Totals(Struct):
     """All calls of one operator in one place, after their details were dropped."""
 
     counts: dict[str, dict[str, Number]] = field(default_factory=dict)  # by metric, then by label
@@ -95,12 +111,13 @@ class Op(Struct, eq=False, gc=False):
     reads: Sequence[Storage] = ()
     offsets: Sequence[int] = ()
     writes: Sequence[Storage] = ()
-    children: list[Op] | None = None
-    synapse: Synapse | None = None
-    folded: Folded | None = None
+    children: list[Op] | None = None  # None for a kernel
+    synapse: Synapse | None = None  # of a contraction
+    totals: Totals | None = None  # in a run that kept only totals, it stands for many calls
 
     @property
     def name(self) -> str:
+        """Its operator, such as "aten::addmm"."""
         return self.call.schema.name
 
 
@@ -139,6 +156,8 @@ class TensorRef(Struct, eq=False, gc=False):
 
 
 class ModuleCall(Struct, eq=False, gc=False):
+    """One call of a module."""
+
     scope: int
     start: int  # it ran the kernels in range(start, stop)
     stop: int
@@ -146,7 +165,9 @@ class ModuleCall(Struct, eq=False, gc=False):
     outputs: Sequence[TensorRef]
 
 
-class Module(Struct, omit_defaults=True, forbid_unknown_fields=True):
+class Module(Struct):
+    """One module of the model, under its first name."""
+
     name: str
     classes: tuple[str, ...]  # its class and that class's bases, qualified
     parent: int = -1  # its owner under its first name
@@ -158,55 +179,74 @@ class Module(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
     @property
     def type_name(self) -> str:
+        """Its class, such as "Linear"; empty for the root above several models."""
         return self.classes[0].rpartition(".")[2] if self.classes else ""
 
 
-class Scope(Struct, array_like=True, gc=False):
+class Scope(Struct, gc=False):
     """A call stack: the module being called, and the scope that called it."""
 
     module: int
     caller: int
 
 
-class Run(Struct, forbid_unknown_fields=True):
+class Run(Struct):
     """How the graph was made."""
 
     engine: Literal["jit", "dispatch"] = "dispatch"
-    recorded: bool = False
-    weightless: bool = False
-    activity: bool = False
+    recorded: bool = False  # it is of a block of code, and not of one forward pass
+    weightless: bool = False  # kernels that depend on weights were skipped
+    activity: bool = False  # spikes were counted
     totals_only: bool = False
-    inputs: str = ""
-    random_inputs: bool = False
-    # Bytes that were there before the run, by role.
-    held: dict[str, int] = field(default_factory=dict)
+    inputs: str = ""  # as a person reads them
+    random_inputs: bool = False  # the command made them up
+    existing_bytes: dict[str, int] = field(default_factory=dict)  # there before the run, by role
     notes: list[str] = []
-    gaps: list[str] = []  # why every number is incomplete
+    gaps: list[str] = []  # what the capture could not see
     versions: dict[str, str] = field(default_factory=dict)
 
     def activity_caveats(self) -> list[str]:
-        return [
-            "Spike activity comes from random input; real data will fire differently."
-        ] * self.random_inputs
+        """What to know before trusting a figure that follows from spikes."""
+        if self.activity and self.random_inputs:
+            return ["Spike activity comes from random input; real data will fire differently."]
+        return []
 
 
 class Graph(Struct, eq=False, dict=True):
-    modules: list[Module]
+    """One run. Modules, scopes and parameters are referred to by their index in these lists."""
+
+    modules: list[Module]  # the root is first, and each parent before its children
     aliases: dict[str, int]  # every name of every module
     parameters: list[int]  # the size of each distinct parameter
     scopes: list[Scope]
-    ops: list[Op]
-    module_calls: list[ModuleCall]
+    ops: list[Op]  # the top level, in the order of running
+    module_calls: list[ModuleCall]  # in the order of returning
     run: Run
+
+    def with_run(self, **changes: Any) -> Graph:
+        """The same graph, with these fields of its run replaced."""
+        return replace(self, run=replace(self.run, **changes))
+
+    def with_note(self, note: str) -> Graph:
+        """The same graph, with one more remark on how it was made."""
+        return self.with_run(notes=[*self.run.notes, note])
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """Those that spoil every number of this run."""
+        return [Gap("run", cause) for cause in self.run.gaps]
 
     @cached_property
     def kernels(self) -> list[Op]:
+        """The lower level, in the order of running."""
         return [op for op in walk(self.ops) if op.children is None]
 
     def module_index(self, name: str) -> int:
+        """By any of its names. An unknown one gives an error with the nearest."""
         return self.aliases[check_name("module", name, self.aliases)]
 
     def module_of(self, op: Op | ModuleCall) -> Module:
+        """The innermost module that was being called."""
         return self.modules[self.scopes[op.scope].module]
 
     def owners(self, module: int) -> list[int]:
@@ -230,17 +270,20 @@ class Graph(Struct, eq=False, dict=True):
     @cached_property
     def parameter_counts(self) -> list[int]:
         """By module, with each tied weight once."""
-        counts = []
-        for index in range(len(self.modules)):
-            seen, pending = {index}, [index]
-            parameters: set[int] = set()
-            while pending:
-                module = self.modules[pending.pop()]
-                parameters.update(module.parameters)
-                pending += set(module.children) - seen
-                seen.update(module.children)
-            counts.append(sum(self.parameters[parameter] for parameter in parameters))
-        return counts
+        return [
+            sum(self.parameters[parameter] for parameter in self._parameters_within(module))
+            for module in range(len(self.modules))
+        ]
+
+    def _parameters_within(self, root: int) -> set[int]:
+        parameters: set[int] = set()
+        seen, pending = {root}, [root]
+        while pending:
+            module = self.modules[pending.pop()]
+            parameters.update(module.parameters)
+            pending += set(module.children) - seen
+            seen.update(module.children)
+        return parameters
 
 
 def walk(ops: Iterable[Op]) -> Iterator[Op]:

@@ -40,8 +40,13 @@ class DType(str):
     __hash__ = str.__hash__
 
 
-class Value(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fields=True):
-    """A tensor's shape and type, a constant, or a list of values. It holds no tensor data."""
+class Value(Struct, frozen=True, gc=False):
+    """A tensor's shape and type, a constant, or a list of values. It holds no tensor data.
+
+    >>> matrix = Value("tensor", (2, 3), "float32", itemsize=4)
+    >>> print(matrix, matrix.numel, matrix.nbytes)
+    float32[2, 3] 6 24
+    """
 
     kind: Literal["tensor", "constant", "list", "opaque"]
     shape: tuple[int, ...] | None = None
@@ -50,13 +55,14 @@ class Value(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fi
     strides: tuple[int, ...] | None = None
     # A constant as JSON can hold it: infinities, NaN and complex numbers are text, with a dtype_name.
     literal: bool | int | float | str | None = None
-    items: tuple[Value, ...] = ()
+    items: tuple[Value, ...] = ()  # of a list, or the tensors inside packed weights
     # Elements and bytes really stored, for sparse and nested tensors.
     stored: tuple[int, int] | None = None
-    name: str = ""
+    name: str = ""  # in a trace, what the calling code names it
 
     @classmethod
-    def constant(cls, literal: Any) -> Value:
+    def constant(cls, literal: bool | int | float | complex | str | None) -> Value:
+        """The value of a Python constant."""
         if isinstance(literal, complex):
             return cls("constant", dtype_name="complex128", literal=repr(literal))
         if isinstance(literal, float) and not math.isfinite(literal):
@@ -65,6 +71,7 @@ class Value(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fi
 
     @property
     def dtype(self) -> DType | None:
+        """A tensor's dtype, which equals both its name and torch's object; None for anything else."""
         return DType(self.dtype_name) if self.kind == "tensor" else None
 
     @property
@@ -73,7 +80,8 @@ class Value(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fi
         if self.kind == "list":
             return [item.value for item in self.items]
         if self.dtype_name and isinstance(self.literal, str):
-            return complex(self.literal) if self.dtype_name == "complex128" else float(self.literal)
+            parse = complex if self.dtype_name == "complex128" else float
+            return parse(self.literal)
         return self.literal
 
     @property
@@ -92,6 +100,7 @@ class Value(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fi
 
     @property
     def nbytes(self) -> int:
+        """Bytes of a tensor, or of all tensors in a list."""
         if self.stored is not None:
             return self.stored[1]
         if self.shape is not None:
@@ -102,7 +111,9 @@ class Value(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fi
         """This tensor, or the tensors in this list."""
         if self.kind == "tensor":
             return [self]
-        return [tensor for item in self.items for tensor in item.tensors()] if self.kind == "list" else []
+        if self.kind == "list":
+            return [tensor for item in self.items for tensor in item.tensors()]
+        return []
 
     def __str__(self) -> str:
         if self.kind == "tensor":
@@ -114,22 +125,29 @@ class Value(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fi
     # What follows is the part of torch._C.Value that handles written for fvcore use.
 
     def isCompleteTensor(self) -> bool:
+        """Whether it is a tensor."""
         return self.kind == "tensor"
 
     def toIValue(self) -> Any:
+        """The same as `value`."""
         return self.value
 
     def debugName(self) -> str:
+        """Its name in the trace, or else its kind."""
         return self.name or self.kind
 
     def type(self) -> JitType:
+        """For `sizes()`, `strides()` and `scalarType()`."""
         return JitType(self)
 
     def node(self) -> JitNode:
+        """For `inputs()`, which gives the items of a list."""
         return JitNode(self)
 
 
 class JitType(NamedTuple):
+    """A value's type, with the methods and answers of `torch._C.TensorType`."""
+
     of: Value
 
     def kind(self) -> str:
@@ -155,6 +173,8 @@ class JitType(NamedTuple):
 
 
 class JitNode(NamedTuple):
+    """What made a value, with the methods and answers of `torch._C.Node`."""
+
     of: Value
 
     def kind(self) -> str:

@@ -1,4 +1,3 @@
-import codecs
 import gzip
 import json
 import os
@@ -171,6 +170,9 @@ BAD_FILES = {
     "compressed file is cut short": lambda: gzip.compress(VERSION_1.read_bytes())[:300],
     "compressed file is damaged": lambda: gzip.compress(VERSION_1.read_bytes())[:-8] + bytes(8),
     "not valid JSON": lambda: b"\x80\x04pickle",
+    "can't decode": lambda: (
+        VERSION_1.read_text().replace("Threshold", "\ud800").encode("utf-16", "surrogatepass")
+    ),
     "JSON, but not a jitcount report": lambda: b"[1]",
     "not a jitcount report": lambda: b'{"model_type": "llama"}',
     "newer format version 2": lambda: edited(lambda d: d.update(version=2, ops=None)),
@@ -199,8 +201,8 @@ def test_the_size_limit(pack, tmp_path, monkeypatch):
 
 def test_how_the_text_is_saved_changes_nothing(tmp_path):
     text = json.dumps(json.loads(VERSION_1.read_text()), indent=4, sort_keys=True).replace("\n", "\r\n")
-    for data in (codecs.BOM_UTF8 + text.encode(), text.encode("utf-16")):
-        (tmp_path / "run.json").write_bytes(data)
+    for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+        (tmp_path / "run.json").write_bytes(text.encode(encoding))
         assert str(jitcount.load(tmp_path / "run.json").report()) == str(jitcount.load(VERSION_1).report())
 
 

@@ -6,7 +6,6 @@ import re
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from jitcount.counting.settings import Settings
 from jitcount.display.table import Column, Row, Table
@@ -17,78 +16,81 @@ from jitcount.saved import files
 _SUFFIX = ".jitcount.json.gz"
 _ENTRY = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{32})?" + re.escape(_SUFFIX))
 _LEFT_BY_A_CRASH = re.compile(rf"\.{_ENTRY.pattern}\.[0-9a-f]+\.tmp")
+_PRINTED_KEY_LENGTH = 12
 
 
 class CacheFolder:
-    def __init__(self, folder: Any) -> None:
+    """A fault in reading or writing an entry costs a warning, and never the answer."""
+
+    def __init__(self, folder: files.PathLike) -> None:
         self._folder = files.as_path(folder)
 
     def get(self, key: str) -> Graph | None:
+        """The graph under this key, if there is a sound one."""
         path = self._folder / (key + _SUFFIX)
         try:
             if not path.exists():
                 return None
-            graph = files.load(path).graph()
-            if graph.run.versions.pop("cache_key", None) != key:
+            entry = files.load(path)
+            if entry.cache_key != key:
                 raise files.FileError(f"{path} belongs to another key")
-            return graph
+            return entry.graph
         except (files.FileError, OSError) as error:
             warn(f"A cache entry is unusable, so the model is counted again: {error}")
             return None
 
     def has_entries_by_value(self, key: str) -> bool:
+        """Whether some entry's key is this one, extended by the values of the tensors."""
         with suppress(OSError):
             return any(self._folder.glob(f"{key}-*{_SUFFIX}"))
         return False
 
     def put(self, key: str, graph: Graph) -> None:
-        graph.run.versions["cache_key"] = key
+        """Stores the graph, and makes the folder if need be."""
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            files.save(self._folder / (key + _SUFFIX), graph, Settings())
+            files.save(self._folder / (key + _SUFFIX), graph, Settings(), cache_key=key)
         except (files.FileError, OSError) as error:
             warn(f"The result was not cached: {error}")
-        finally:
-            del graph.run.versions["cache_key"]
-
-    def _paths(self, *patterns: re.Pattern[str]) -> list[Path]:
-        """Only files that we named; the folder may hold the user's own."""
-        try:
-            return sorted(
-                path for path in self._folder.iterdir() if any(each.fullmatch(path.name) for each in patterns)
-            )
-        except OSError as error:
-            raise files.FileError(f"cannot read the cache folder {self._folder}: {error.strerror}") from error
 
     def listing(self) -> Table:
+        """A row for each entry."""
         rows = []
-        for path in self._paths(_ENTRY):
+        for path in self._own_files(_ENTRY):
             with suppress(FileNotFoundError):  # another process cleared it
-                status = path.stat()
-                written = datetime.fromtimestamp(status.st_mtime).isoformat(" ", "seconds")
-                row = Row(
-                    {"key": path.name.removesuffix(_SUFFIX), "bytes": status.st_size, "written": written}
-                )
-                row.shown["key"] = path.name[:12]
-                try:
-                    graph = files.load(path).graph()
-                    row.values.update(model=graph.modules[0].type_name, inputs=graph.run.inputs)
-                except files.FileError:
-                    row.values["model"] = "(damaged)"
-                rows.append(row)
-        columns = [
-            *(Column(key, key) for key in ("key", "model", "inputs", "written")),
-            Column("bytes", "size", "bytes"),
-        ]
-        return Table(
-            columns, rows, [f"{len(rows)} {'entry' if len(rows) == 1 else 'entries'} in {self._folder}"]
-        )
+                rows.append(_row_for(path))
+        columns = [Column(key, key) for key in ("key", "model", "inputs", "written")]
+        columns.append(Column("bytes", "size", "bytes"))
+        noun = "entry" if len(rows) == 1 else "entries"
+        return Table(columns, rows, [f"{len(rows)} {noun} in {self._folder}"])
 
     def clear(self) -> int:
-        paths = self._paths(_ENTRY, _LEFT_BY_A_CRASH)
+        """Removes the entries, and returns how many files that was."""
+        paths = self._own_files(_ENTRY, _LEFT_BY_A_CRASH)
         for path in paths:
             try:
                 path.unlink(missing_ok=True)
             except OSError as error:
                 raise files.FileError(f"cannot remove {path}: {error.strerror}") from error
         return len(paths)
+
+    def _own_files(self, *patterns: re.Pattern[str]) -> list[Path]:
+        """Only files that we named; the folder may hold the user's own."""
+        try:
+            paths = sorted(self._folder.iterdir())
+        except OSError as error:
+            raise files.FileError(f"cannot read the cache folder {self._folder}: {error.strerror}") from error
+        return [path for path in paths if any(pattern.fullmatch(path.name) for pattern in patterns)]
+
+
+def _row_for(path: Path) -> Row:
+    status = path.stat()
+    written = datetime.fromtimestamp(status.st_mtime).isoformat(" ", "seconds")
+    row = Row({"key": path.name.removesuffix(_SUFFIX), "bytes": status.st_size, "written": written})
+    row.shown["key"] = path.name[:_PRINTED_KEY_LENGTH]
+    try:
+        graph = files.load(path).graph
+        row.values.update(model=graph.modules[0].type_name, inputs=graph.run.inputs)
+    except files.FileError:
+        row.values["model"] = "(damaged)"
+    return row

@@ -59,7 +59,7 @@ class Session:
 
     def graph(self, ops: list[Op]) -> Graph:
         run, tree = self.run, self.tree
-        run.held = {role: nbytes for role, nbytes in self.storages.held.items() if nbytes}
+        run.existing_bytes = {role: nbytes for role, nbytes in self.storages.held.items() if nbytes}
         run.versions = {
             "jitcount": __version__,
             "python": platform.python_version(),

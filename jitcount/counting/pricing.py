@@ -128,10 +128,10 @@ class Pricer:
             name = op.call.schema.name
             if op.scope in self._skipped or name in self._ignored:
                 continue
-            if op.folded is not None:
+            if op.totals is not None:
                 if self._handles.get(name, True) is not None:
-                    counts = op.folded.counts.get(self._metric, {})
-                    yield Entry(op, name, counts, op.folded.unsupported.get(self._metric, 0))
+                    counts = op.totals.counts.get(self._metric, {})
+                    yield Entry(op, name, counts, op.totals.unsupported.get(self._metric, 0))
             elif name in self._handles:
                 if self._handles[name] is not None:
                     yield Entry(op, name, call_handle(self._graph, op, self._handles[name]))

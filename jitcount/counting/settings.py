@@ -11,7 +11,7 @@ ANCESTOR_MODES = ("owner", "caller")
 TRACER_WARNINGS = ("all", "no_tracer_warning", "none")
 
 
-class Settings(Struct, forbid_unknown_fields=True):
+class Settings(Struct):
     metric: str = "flops"
     ancestor_mode: Literal["owner", "caller"] = "owner"
     strict: bool = False

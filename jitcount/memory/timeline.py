@@ -61,7 +61,7 @@ class Timeline(Tabular):
         self.during = [max(self._by_kernel[start:stop], default=idle) for start, stop, idle in spans]
         self.peak_bytes = max(self.during, default=0)
         self.peak_index = self.during.index(self.peak_bytes) if self.during else None
-        held = graph.run.held
+        held = graph.run.existing_bytes
         self.parameter_bytes, self.buffer_bytes, self.input_bytes = (
             held.get(role, 0) for role in list(_HELD)[:3]
         )
@@ -69,7 +69,7 @@ class Timeline(Tabular):
     @property
     def total_bytes(self) -> int:
         """The peak, with all that was there before the run."""
-        return self.peak_bytes + sum(self._graph.run.held.values())
+        return self.peak_bytes + sum(self._graph.run.existing_bytes.values())
 
     @cached_property
     def ops(self) -> list[TimelineOp]:
@@ -160,7 +160,7 @@ class Timeline(Tabular):
         return [max(ops[start : start + span], key=self.during.__getitem__) for start in ops[::span]]
 
     def _headline(self) -> str:
-        held = self._graph.run.held
+        held = self._graph.run.existing_bytes
         beside = ", ".join(
             f"{format_bytes(held[role])} of {name}" for role, name in _HELD.items() if held.get(role)
         )

@@ -1,33 +1,37 @@
-"""Reads and writes saved analyses."""
+"""Reads and writes saved analyses: bytes, compression and limits."""
 
 from __future__ import annotations
 
-import codecs
 import gzip
+import json
 import os
 import re
 import shutil
 import zlib
 from contextlib import suppress
+from io import BufferedIOBase
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from jitcount.counting.queries import Queries
 from jitcount.counting.settings import Settings
 from jitcount.errors import BadTypeError, JitcountError
 from jitcount.graph import Graph
-from jitcount.saved.format import FORMAT, VERSION, Document, Inconsistent, from_document, to_document
-from jitcount.saved.validation import check_document, check_graph
-from jitcount.sources import Source
+from jitcount.saved import versions
+from jitcount.saved.reading import Contents, from_document
+from jitcount.saved.validation import Inconsistent
+from jitcount.saved.writing import to_document
+
+PathLike = str | os.PathLike[str]
 
 MAX_BYTES = 256 * 1024**2  # after decompression
 MAX_NESTING = 64
 
+_GZIP_MARK = b"\x1f\x8b"
+_BLOCK_BYTES = 1024**2
 _STRING = re.compile(rb'"[^"]*"')
-_NOT_BRACKETS = bytes(set(range(256)) - set(b'[]{}"'))
-_SQUARE = bytes.maketrans(b"{}", b"[]")
+_ALL_BUT_BRACKETS_AND_QUOTES = bytes(set(range(256)) - set(b'[]{}"'))
+_BRACES_TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
 
 
 class FileError(JitcountError):
@@ -35,17 +39,20 @@ class FileError(JitcountError):
 
 
 class _Header(msgspec.Struct):
-    format: Any = None
-    version: Any = None
+    """What every version begins with."""
+
+    format: object = None
+    version: object = None
 
 
-def as_path(path: Any) -> Path:
+def as_path(path: PathLike) -> Path:
+    """With `~` expanded."""
     if not isinstance(path, (str, os.PathLike)):
         raise BadTypeError(f"a path is needed, not {type(path).__name__}")
     return Path(path).expanduser()
 
 
-def write_atomically(path: Any, data: bytes) -> None:
+def write_atomically(path: PathLike, data: bytes) -> None:
     """The file is replaced in one step, so a reader or a crash sees the old one or the new one."""
     target = as_path(path)
     temporary = None
@@ -70,10 +77,11 @@ def write_atomically(path: Any, data: bytes) -> None:
                 temporary.unlink()
 
 
-def save(path: Any, graph: Graph, settings: Settings) -> None:
+def save(path: PathLike, graph: Graph, settings: Settings, cache_key: str | None = None) -> None:
+    """Writes the newest format version, compressed if the name ends in `.gz`."""
     target = as_path(path)
     try:
-        data = msgspec.json.encode(to_document(graph, settings), order="deterministic") + b"\n"
+        data = msgspec.json.encode(to_document(graph, settings, cache_key), order="deterministic") + b"\n"
     except UnicodeError as error:
         raise FileError(
             f"cannot write {target}: a name or constant is not valid Unicode ({error})"
@@ -83,45 +91,59 @@ def save(path: Any, graph: Graph, settings: Settings) -> None:
             f"cannot write {target}: it would pass the limit of {MAX_BYTES >> 20} MiB, and not open again; "
             "record with totals_only=True"
         )
-    write_atomically(target, gzip.compress(data, 6, mtime=0) if target.suffix.lower() == ".gz" else data)
+    if target.suffix.lower() == ".gz":
+        data = gzip.compress(data, compresslevel=6, mtime=0)
+    write_atomically(target, data)
 
 
-def load(path: Any) -> Queries:
-    source = as_path(path)
+def load(path: PathLike) -> Contents:
+    """Opens a file of any released version. Whatever is wrong with it gives a `FileError`."""
+    file = as_path(path)
     try:
-        graph, settings = _decode(_read(source))
+        return _decode(_as_utf8(_read(file)))
     except FileError as error:
-        raise FileError(f"cannot open {source}: {error}") from error.__cause__
-    return Queries(Source(graph), settings)
+        raise FileError(f"cannot open {file}: {error}") from error.__cause__
 
 
 def _read(path: Path) -> bytes:
     try:
         with open(path, "rb") as file:
-            is_gzip = file.peek(2)[:2] == b"\x1f\x8b"
-            too_large = not is_gzip and os.fstat(file.fileno()).st_size > MAX_BYTES
-            stream: Any = gzip.GzipFile(fileobj=file) if is_gzip else file
-            blocks: list[bytes] = []
-            while not too_large and (block := stream.read(1 << 20)):
-                blocks.append(block)
-                too_large = (len(blocks) - 1 << 20) + len(block) > MAX_BYTES
+            if file.peek(2).startswith(_GZIP_MARK):
+                return _read_up_to_limit(gzip.GzipFile(fileobj=file))
+            _check_size(os.fstat(file.fileno()).st_size)
+            return _read_up_to_limit(file)  # a pipe has no size
     except EOFError as error:
         raise FileError("the compressed file is cut short") from error
     except (gzip.BadGzipFile, zlib.error) as error:
         raise FileError(f"the compressed file is damaged ({error})") from error
     except OSError as error:
         raise FileError(error.strerror or str(error)) from error
-    if too_large:
+
+
+def _read_up_to_limit(stream: BufferedIOBase) -> bytes:
+    data = bytearray()
+    while block := stream.read(_BLOCK_BYTES):
+        data += block
+        _check_size(len(data))
+    return bytes(data)
+
+
+def _check_size(nbytes: int) -> None:
+    if nbytes > MAX_BYTES:
         raise FileError(f"it is too large: the limit is {MAX_BYTES >> 20} MiB, after decompression")
-    data = b"".join(blocks)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell writes it
-        return data.decode("utf-16", errors="replace").encode()
-    return data.removeprefix(codecs.BOM_UTF8)
 
 
-def _nested_too_deep(data: bytes) -> bool:
+def _as_utf8(data: bytes) -> bytes:
+    try:
+        return data.decode(json.detect_encoding(data)).encode()
+    except UnicodeError as error:
+        raise FileError(f"it is not a jitcount report, or is damaged: not valid JSON ({error})") from error
+
+
+def _is_nested_too_deep(data: bytes) -> bool:
+    """The decoder recurses, and has no limit of its own but that of Python's stack."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    skeleton = unescaped.translate(_SQUARE, _NOT_BRACKETS).replace(b'""', b"")
+    skeleton = unescaped.translate(_BRACES_TO_BRACKETS, _ALL_BUT_BRACKETS_AND_QUOTES).replace(b'""', b"")
     brackets = _STRING.sub(b"", skeleton).partition(b'"')[0]
     for _ in range(MAX_NESTING):  # each pass takes off the innermost level
         if b"[" * (MAX_NESTING + 1) in brackets:
@@ -132,37 +154,39 @@ def _nested_too_deep(data: bytes) -> bool:
     return b"[]" in brackets
 
 
-def _decode(data: bytes) -> tuple[Graph, Settings]:
-    if not data or data.isspace():
-        raise FileError("the file is empty")
-    if _nested_too_deep(data):
-        raise FileError(f"it is nested too deep: the limit is {MAX_NESTING} levels")
+def _version_of(data: bytes) -> int:
     try:
         header = msgspec.json.decode(data, type=_Header)
     except msgspec.ValidationError as error:
         raise FileError("it is JSON, but not a jitcount report") from error
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except msgspec.DecodeError as error:
         if "truncated" in str(error):
             raise FileError("the file is cut short: its JSON ends too early") from error
         raise FileError(f"it is not a jitcount report, or is damaged: not valid JSON ({error})") from error
-    if header.format != FORMAT:
+    if header.format != versions.FORMAT:
         raise FileError("it is JSON, but not a jitcount report")
-    if type(header.version) is not int or header.version < 1:
-        raise FileError(f"its format version is no whole number from 1 up: {header.version!r:.40}")
-    if header.version > VERSION:
+    version = header.version
+    if type(version) is not int or version < 1:
+        raise FileError(f"its format version is no whole number from 1 up: {version!r:.40}")
+    if version > versions.newest_number():
         raise FileError(
-            f"it has the newer format version {header.version}, and this jitcount reads up to {VERSION}; "
-            "upgrade jitcount"
+            f"it has the newer format version {version}, and this jitcount reads up to "
+            f"{versions.newest_number()}; upgrade jitcount"
         )
+    return version
+
+
+def _decode(data: bytes) -> Contents:
+    if not data or data.isspace():
+        raise FileError("the file is empty")
+    if _is_nested_too_deep(data):
+        raise FileError(f"it is nested too deep: the limit is {MAX_NESTING} levels")
+    version = _version_of(data)
     try:
-        document = msgspec.json.decode(data, type=Document)
-        check_document(document)
-        graph, settings = from_document(document)
-        check_graph(graph, settings)
-    except (msgspec.DecodeError, UnicodeError) as error:
+        return from_document(versions.decode(data, version))
+    except msgspec.DecodeError as error:
         raise FileError(
             f"the report is damaged: a field is missing or has the wrong type ({error})"
         ) from error
     except Inconsistent as error:
         raise FileError(f"the report is damaged: {error}") from None
-    return graph, settings

@@ -1,0 +1,41 @@
+"""The released versions of the format, and the way from each to the newest.
+
+Only the newest is converted to and from the model in memory. An older file is decoded by its own
+structs, and then upgraded one version at a time. docs/file-format.md says how to add one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgspec
+
+from jitcount.saved import version1
+
+FORMAT = "jitcount-report"
+
+
+class Version(NamedTuple):
+    """One version of the format."""
+
+    document: type[msgspec.Struct]
+    from_previous: Callable[[Any], msgspec.Struct] | None = None  # makes its document from the last one's
+
+
+VERSIONS = {1: Version(version1.Document)}
+
+
+def newest_number() -> int:
+    """The version that is written."""
+    return max(VERSIONS)
+
+
+def decode(data: bytes, number: int) -> Any:
+    """The JSON of a file of this version, as a document of the newest."""
+    document = msgspec.json.decode(data, type=VERSIONS[number].document)
+    for later in range(number + 1, newest_number() + 1):
+        upgrade = VERSIONS[later].from_previous
+        assert upgrade is not None, f"version {later} has no migration"
+        document = upgrade(document)
+    return document

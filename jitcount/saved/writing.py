@@ -1,0 +1,223 @@
+"""From a graph and its settings to a document of the newest format version."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from jitcount.counting.pricing import call_handle, ignored_scopes
+from jitcount.counting.settings import Settings
+from jitcount.graph import (
+    UNTAGGED,
+    Call,
+    Graph,
+    Module,
+    ModuleCall,
+    Op,
+    Run,
+    Schema,
+    Storage,
+    Synapse,
+    TensorRef,
+    walk,
+)
+from jitcount.saved import version1 as disk
+from jitcount.saved.versions import FORMAT, newest_number
+from jitcount.values import Value
+
+Item = TypeVar("Item", bound=Hashable)
+Row = TypeVar("Row")
+
+
+def to_document(graph: Graph, settings: Settings, cache_key: str | None = None) -> disk.Document:
+    """Custom handles are run now, since a file holds their counts and not their code."""
+    tables = _SharedTables()
+    ops = list(walk(graph.ops))
+    parents = {child: index for index, op in enumerate(ops) for child in op.children or ()}
+    saved_ops = [tables.op(op, parents.get(op)) for op in ops]
+    module_calls = [tables.module_call(call) for call in graph.module_calls]
+    return disk.Document(
+        format=FORMAT,
+        version=newest_number(),
+        run=_run(graph.run, cache_key),
+        settings=_settings(settings),
+        handle_counts=_handle_counts(graph, ops, settings),
+        modules=[_module(module) for module in graph.modules],
+        aliases=graph.aliases,
+        parameters=graph.parameters,
+        scopes=[disk.Scope(scope.module, scope.caller) for scope in graph.scopes],
+        schemas=tables.schemas.rows,
+        values=tables.values.rows,
+        calls=tables.calls.rows,
+        storages=tables.storages.rows,
+        ops=saved_ops,
+        module_calls=module_calls,
+    )
+
+
+class _Numbering(Generic[Item, Row]):
+    """Gives each distinct item a row, and the next index."""
+
+    def __init__(self, to_row: Callable[[Item], Row], key: Callable[[Item], Hashable] | None = None) -> None:
+        self.rows: list[Row] = []
+        self._to_row = to_row
+        self._key = key
+        self._indices: dict[Hashable, int] = {}
+
+    def index(self, item: Item) -> int:
+        key = item if self._key is None else self._key(item)
+        if key not in self._indices:
+            self._indices[key] = len(self.rows)
+            self.rows.append(self._to_row(item))
+        return self._indices[key]
+
+    def indices(self, items: Iterable[Item]) -> list[int]:
+        return [self.index(item) for item in items]
+
+
+class _SharedTables:
+    """The tables that ops and module calls refer to. They fill as those are converted."""
+
+    def __init__(self) -> None:
+        self.schemas = _Numbering(_schema)
+        # Told apart by their JSON, since the constants 1, 1.0 and True are equal in Python.
+        self.values = _Numbering(_value, key=msgspec.json.encode)
+        self.calls = _Numbering(self._call)
+        self.storages = _Numbering(_storage)
+
+    def op(self, op: Op, parent: int | None) -> disk.Op:
+        saved = disk.Op(
+            call=self.calls.index(op.call),
+            scope=op.scope,
+            parent=parent,
+            kernel=op.children is None,
+            phase=op.phase,
+            reads=self.storages.indices(op.reads),
+            offsets=list(op.offsets),
+            writes=self.storages.indices(op.writes),
+        )
+        if op.synapse is not None:
+            saved.synapse = _synapse(op.synapse)
+        if op.totals is not None:
+            saved.folded = disk.Folded(op.totals.counts, op.totals.unsupported)
+        return saved
+
+    def module_call(self, call: ModuleCall) -> disk.ModuleCall:
+        arguments = [self._tensor(tensor) for tensor in call.arguments]
+        outputs = [self._tensor(tensor) for tensor in call.outputs]
+        return disk.ModuleCall(call.scope, call.start, call.stop, arguments, outputs)
+
+    def _call(self, call: Call) -> disk.Call:
+        schema = self.schemas.index(call.schema)
+        return disk.Call(schema, self.values.indices(call.inputs), self.values.indices(call.outputs))
+
+    def _tensor(self, tensor: TensorRef) -> disk.TensorRef:
+        storage = self.storages.index(tensor.storage)
+        return disk.TensorRef(tensor.key, storage, tensor.offset, tensor.shape, tensor.strides)
+
+
+def _run(run: Run, cache_key: str | None) -> disk.Run:
+    versions = dict(run.versions)
+    if cache_key is not None:
+        versions["cache_key"] = cache_key
+    return disk.Run(
+        engine=run.engine,
+        recorded=run.recorded,
+        weightless=run.weightless,
+        activity=run.activity,
+        totals_only=run.totals_only,
+        inputs=run.inputs,
+        random_inputs=run.random_inputs,
+        held=run.existing_bytes,
+        notes=run.notes,
+        gaps=run.gaps,
+        versions=versions,
+    )
+
+
+def _settings(settings: Settings) -> disk.Settings:
+    ignored_by_metric = {}
+    for metric, handles in settings.handles.items():
+        ignored_by_metric[metric] = {name: None for name, handle in handles.items() if handle is None}
+    return disk.Settings(
+        metric=settings.metric,
+        ancestor_mode=settings.ancestor_mode,
+        strict=settings.strict,
+        ignored_ops=settings.ignored_ops,
+        ignored_modules=settings.ignored_modules,
+        ignored_classes=settings.ignored_classes,
+        without_rules=settings.without_rules,
+        warn_unsupported=settings.warn_unsupported,
+        warn_uncalled=settings.warn_uncalled,
+        tracer_warnings=settings.tracer_warnings,
+        handles=ignored_by_metric,
+    )
+
+
+def _handle_counts(graph: Graph, ops: list[Op], settings: Settings) -> dict[str, Any]:
+    """By metric and operator: the index of each op that has a custom handle, and what that returns."""
+    skipped_scopes = ignored_scopes(graph, settings)
+    by_metric = {}
+    for metric, handles in settings.handles.items():
+        custom = {name: handle for name, handle in handles.items() if handle is not None}
+        by_operator: dict[str, list[tuple[int, disk.Counts]]] = {name: [] for name in custom}
+        for index, op in enumerate(ops):
+            is_ignored = op.scope in skipped_scopes or op.name in settings.ignored_ops
+            if op.name in custom and not is_ignored and op.totals is None:
+                by_operator[op.name].append((index, call_handle(graph, op, custom[op.name])))
+        by_metric[metric] = by_operator
+    return by_metric
+
+
+def _module(module: Module) -> disk.Module:
+    return disk.Module(
+        name=module.name,
+        classes=module.classes,
+        parent=module.parent,
+        children=module.children,
+        parameters=module.parameters,
+        training=module.training,
+        watched=module.watched,
+    )
+
+
+def _schema(schema: Schema) -> disk.Schema:
+    saved = disk.Schema(schema.name, schema.arguments, schema.written, schema.outs)
+    if schema.tags is not UNTAGGED:
+        saved.tags = schema.tags
+    return saved
+
+
+def _value(value: Value) -> disk.Value:
+    return disk.Value(
+        kind=value.kind,
+        shape=value.shape,
+        dtype_name=value.dtype_name,
+        itemsize=value.itemsize,
+        strides=value.strides,
+        literal=value.literal,
+        items=tuple(map(_value, value.items)),
+        stored=value.stored,
+        name=value.name,
+    )
+
+
+def _storage(storage: Storage) -> disk.Storage:
+    return disk.Storage(storage.nbytes, storage.role, storage.born, storage.freed)
+
+
+def _synapse(synapse: Synapse) -> disk.Synapse:
+    saved = disk.Synapse(synapse.weight)
+    if synapse.identity is not None:
+        saved.identity = synapse.identity
+    activity = synapse.activity
+    if activity is not None:
+        saved.activity = disk.Activity(
+            activity.spiking, activity.synops, ternary=activity.ternary, effective=activity.effective
+        )
+        spikes = activity.spikes
+        if spikes is not None:
+            saved.activity.spikes = disk.Spikes(spikes.count, spikes.elements, spikes.rows, spikes.patches)
+    return saved
