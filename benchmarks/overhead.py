@@ -44,7 +44,7 @@ def evaluating(targets):
 
 
 def recording(targets, name, model, inputs):
-    args, kwargs = split_inputs(inputs)
+    args, kwargs, _ = split_inputs(inputs)
     optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-6, momentum=0.9)
 
     def step():

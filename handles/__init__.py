@@ -27,9 +27,14 @@ METRICS = {
 CUSTOM = Metric("custom", "count", Unit("counted"), lambda schema: None)
 
 
+def all_metrics() -> dict[str, Metric]:
+    """METRICS, and CUSTOM."""
+    return {**METRICS, CUSTOM.name: CUSTOM}
+
+
 def metric_named(name: str) -> Metric:
-    """One of METRICS, or CUSTOM."""
-    known = {**METRICS, CUSTOM.name: CUSTOM}
+    """One of all metrics. An unknown name gives an error with the nearest."""
+    known = all_metrics()
     return known[check_name("metric", name, known)]
 
 

@@ -3,12 +3,11 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from jitcount.analysis import Analysis, JitModelAnalysis, load
+from jitcount.analysis import Analysis, JitModelAnalysis, diff, load
 from jitcount.errors import JitcountError, JitcountWarning
 from jitcount.hardware.crossbar import CrossbarConfig
 from jitcount.hardware.devices import Device
 from jitcount.memory.chunks import Chunk
-from jitcount.report.difference import diff
 from jitcount.values import Value
 from jitcount.version import __version__
 

@@ -3,40 +3,48 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from jitcount.counting.pricing import SavedCounts, uncalled
-from jitcount.counting.queries import Queries
+from jitcount.counting.counts import Amounts, Counts, uncalled
+from jitcount.counting.queries import Queries, Source
 from jitcount.counting.settings import ANCESTOR_MODES, TRACER_WARNINGS, Settings
 from jitcount.display.table import Table
-from jitcount.errors import BadTypeError, NotCapturedError, check_name
-from jitcount.handles import CUSTOM, METRICS, Handle, metric_named
+from jitcount.errors import BadTypeError, NotCapturedError, check_integer, check_name
+from jitcount.graph import Graph
+from jitcount.handles import CUSTOM, METRICS, Handle, all_metrics, metric_named
 from jitcount.hardware.crossbar import CrossbarConfig, CrossbarResult, price_crossbars
-from jitcount.hardware.devices import Device
+from jitcount.hardware.devices import Device, as_device
 from jitcount.hardware.roofline import Roofline
-from jitcount.hardware.synaptic import SynapticEnergy, count_synaptic_ops
+from jitcount.hardware.synaptic import ACCUMULATE_PJ, MAC_PJ, SynapticEnergy, price_synapses
 from jitcount.memory.chunks import Chunk
 from jitcount.memory.planner import ChunkPlan, plan_chunks
 from jitcount.memory.timeline import Timeline
-from jitcount.report.listings import AncestorComparison, compare_modes, list_ops
+from jitcount.operators import operator_name
+from jitcount.report.difference import Diff
+from jitcount.report.listings import AncestorComparison, list_ops
+from jitcount.report.overview import Overview
 from jitcount.report.summary import Report
 from jitcount.saved import files
-from jitcount.sources import ModelSource, Source
+from jitcount.saved.files import PathLike
+from jitcount.sources import ModelSource, source_for_copy
 
 if TYPE_CHECKING:
     from torch import nn
 
 Self = TypeVar("Self", bound="JitModelAnalysis")
-Path = str | os.PathLike[str]
 
 
 class JitModelAnalysis:
     """Runs a model once, when first asked, and counts its ops with the handles that you set.
 
-    `inputs` is a tensor, a tuple of arguments, or a mapping of keywords. The root module is named "".
+    It has no rules of its own; `Analysis` has. The root module is named "".
+
+    >>> import torch
+    >>> analysis = JitModelAnalysis(torch.nn.Linear(4, 6), torch.rand(10, 4))
+    >>> analysis.set_op_handle("aten::linear", lambda inputs, outputs: outputs[0].numel).total()
+    60
     """
 
     def __init__(
@@ -47,49 +55,69 @@ class JitModelAnalysis:
         engine: str = "auto",
         strict: bool = False,
         weightless: bool = True,
-        cache: Path | None = None,
+        cache: PathLike | None = None,
     ) -> None:
+        """Takes the arguments of `Analysis`, but for `metric`."""
         source = ModelSource(model=model, inputs=inputs, engine=engine, weightless=weightless, cache=cache)
         self._queries = Queries(source, Settings(metric=CUSTOM.name, strict=bool(strict)))
 
     @classmethod
     def _over(cls: type[Self], queries: Queries) -> Self:
+        """One that needs no model."""
         analysis = cls.__new__(cls)
         analysis._queries = queries
         return analysis
 
-    def _with(self: Self, queries: Queries) -> Self:
-        """A twin that keeps a subclass's attributes."""
+    def _twin(self: Self, queries: Queries) -> Self:
+        """One that keeps a subclass's attributes."""
         twin = self._over(queries)
         vars(twin).update(vars(self), _queries=queries)
         return twin
 
+    @property
+    def _mode(self) -> str:
+        return self._queries.settings.ancestor_mode
+
+    def _counts(self) -> Counts:
+        """For answers that are bare numbers: if these are incomplete, it raises or warns."""
+        counts = self._queries.counts()
+        self._queries.warn_about(counts)
+        return counts
+
+    def _by_phase(self, module: str) -> Amounts:
+        counts = self._counts()
+        return counts.by_phase(self._mode)[counts.graph.module_index(module)]
+
     # Counts
 
     def total(self, module: str = "") -> int:
+        """The count of a module with all that is below it; by default, of the whole model."""
         return sum(self.by_operator(module).values())
 
     def by_operator(self, module: str = "") -> Counter[str]:
-        counts = self._queries.counts()
-        return Counter(counts.totals(self._queries.settings.ancestor_mode)[counts.graph.module_index(module)])
+        """A module's count, split by operator or by the names that a handle returned."""
+        counts = self._counts()
+        return Counter(counts.totals(self._mode)[counts.graph.module_index(module)])
 
     def by_module(self) -> Counter[str]:
-        return Counter(self._queries.counts().by_name(self._queries.settings.ancestor_mode))
+        """The `total` of every module, by its name."""
+        return Counter(self._counts().by_name(self._mode))
 
     def by_module_and_operator(self) -> dict[str, Counter[str]]:
-        counts = self._queries.counts()
-        totals = counts.totals(self._queries.settings.ancestor_mode)
-        return {module.name: Counter(each) for module, each in zip(counts.graph.modules, totals)}
+        """The `by_operator` of every module, by its name."""
+        counts = self._counts()
+        modules = zip(counts.graph.modules, counts.totals(self._mode))
+        return {module.name: Counter(by_operator) for module, by_operator in modules}
 
     def by_phase(self, module: str = "") -> dict[str, int]:
         """The total split into "forward", "backward" (with recomputation) and "optimizer"."""
-        phases = self._queries.counts().by_phase(module, self._queries.settings.ancestor_mode)
+        phases = self._by_phase(module)
         phases["backward"] += phases.pop("recompute")
         return phases
 
     def recomputed(self, module: str = "") -> int:
         """The part of the backward phase that checkpointing ran a second time."""
-        return self._queries.counts().by_phase(module, self._queries.settings.ancestor_mode)["recompute"]
+        return self._by_phase(module)["recompute"]
 
     def parameter_counts(self) -> Counter[str]:
         """Parameters by module, with each tied weight once."""
@@ -102,21 +130,23 @@ class JitModelAnalysis:
 
     def compare_ancestor_modes(self) -> AncestorComparison:
         """`{module: (owner, caller)}` for the modules whose counts differ between the two modes."""
-        return compare_modes(self._queries)
+        return AncestorComparison(self._counts())
 
     # Completeness
 
     def unsupported_ops(self, module: str = "") -> Counter[str]:
         """Calls that no handle or rule could count. While there are any, the module's count is too low."""
-        lenient = self._queries.fork(strict=False) if self._queries.settings.strict else self._queries
-        counts = lenient.counts()
-        return Counter(counts.unsupported(lenient.settings.ancestor_mode)[counts.graph.module_index(module)])
+        counts = self._queries.unchecked_counts()
+        self._queries.warn_about(counts)
+        return Counter(counts.unsupported(self._mode)[counts.graph.module_index(module)])
 
     def is_complete(self, module: str = "") -> bool:
-        return not self.unsupported_ops(module) and not self._queries.graph().run.gaps
+        """Whether the module's count leaves nothing out. It answers under `strict` too."""
+        return not self.unsupported_ops(module) and not self._queries.graph().gaps
 
     def uncalled_modules(self) -> set[str]:
-        return uncalled(self._queries.graph(), self._queries.settings)
+        """The modules that were never called, containers aside."""
+        return uncalled(self._queries.graph(), self._mode)
 
     def canonical_module_name(self, name: str) -> str:
         """The first name of a module that has several."""
@@ -125,7 +155,7 @@ class JitModelAnalysis:
 
     @property
     def engine(self) -> str:
-        """ "jit" or "dispatch": the engine that was used."""
+        """The engine that was used: "jit" or "dispatch"."""
         return self._queries.graph().run.engine
 
     @property
@@ -133,7 +163,7 @@ class JitModelAnalysis:
         """Whether the run got by without computing what depends on weights. The report says why not."""
         return self._queries.graph().run.weightless
 
-    # Settings. None of these runs the model again.
+    # Settings. Each returns the analysis, and none runs the model again.
 
     def set_op_handle(self: Self, *pairs: Any, **named: Handle | None) -> Self:
         """Sets this metric's handles, as `name, handle, ...` or by keyword. None ignores the op.
@@ -142,14 +172,15 @@ class JitModelAnalysis:
         """
         if len(pairs) % 2:
             raise BadTypeError("set_op_handle takes pairs of an op's name and its handle")
-        handles = {
-            operator_name(op): handle for op, handle in (*zip(pairs[::2], pairs[1::2]), *named.items())
-        }
+        given = [*zip(pairs[::2], pairs[1::2]), *named.items()]
+        handles = {operator_name(op): handle for op, handle in given}
         graph = self._queries.source.captured
         for name, handle in handles.items():
-            if handle is not None and not callable(handle):
+            if handle is None:
+                continue
+            if not callable(handle):
                 raise BadTypeError(f"the handle for {name} must be callable or None, not {handle!r}")
-            if handle is not None and graph is not None and graph.run.totals_only:
+            if graph is not None and graph.run.totals_only:
                 raise NotCapturedError("only totals were kept; set handles before the recorded block runs")
         settings = self._queries.settings
         settings.handles.setdefault(settings.metric, {}).update(handles)
@@ -165,8 +196,8 @@ class JitModelAnalysis:
         return self
 
     def ignore_ops(self: Self, *ops: Any) -> Self:
-        """Leaves these ops out of every metric."""
-        self._queries.settings.ignored_ops |= set(map(operator_name, _flatten(ops)))
+        """Leaves these ops out of every metric, and out of the energy models."""
+        self._queries.settings.ignored_ops |= set(map(operator_name, _flattened(ops)))
         self._queries.forget_counts()
         return self
 
@@ -174,7 +205,7 @@ class JitModelAnalysis:
         """Leaves out all that runs inside these modules, given as classes, instances or names."""
         source, settings = self._queries.source, self._queries.settings
         names, classes = set(), set()
-        for module in _flatten(modules):
+        for module in _flattened(modules):
             if isinstance(module, str):
                 names.add(check_name("module", module, source.modules()))
             elif not hasattr(module, "named_modules"):
@@ -189,34 +220,34 @@ class JitModelAnalysis:
         return self
 
     def ancestor_mode(self: Self, mode: str) -> Self:
-        """ "owner" adds an op to its module's parents; "caller" to every module on the call stack."""
-        self._queries.settings.ancestor_mode = check_name("ancestor mode", mode, ANCESTOR_MODES)  # type: ignore[assignment]
+        """Under "owner" an op adds to its module's parents, and under "caller" to the call stack."""
+        self._queries.settings.ancestor_mode = check_name("ancestor mode", mode, ANCESTOR_MODES)
         return self
 
     def tracer_warnings(self: Self, mode: str) -> Self:
         """Which warnings of the run to show: "all", "no_tracer_warning" or "none"."""
-        self._queries.settings.tracer_warnings = check_name("tracer warning mode", mode, TRACER_WARNINGS)  # type: ignore[assignment]
+        self._queries.settings.tracer_warnings = check_name("tracer warning mode", mode, TRACER_WARNINGS)
         return self
 
     def unsupported_ops_warnings(self: Self, enabled: bool) -> Self:
+        """Whether an incomplete number gives a warning. Tables mark it either way."""
         self._queries.settings.warn_unsupported = bool(enabled)
         return self
 
     def uncalled_modules_warnings(self: Self, enabled: bool) -> Self:
+        """Whether modules that were never called give a warning, and a note in the report."""
         self._queries.settings.warn_uncalled = bool(enabled)
         return self
 
     def copy(self: Self, new_model: nn.Module | None = None, new_inputs: Any = None) -> Self:
         """A fresh analysis with all of these settings, on another model or other inputs if given."""
-        old, settings = self._queries.source, self._queries.settings.copy()
-        source = old.again(new_model, new_inputs)
-        if source is not old and any(
-            isinstance(handle, SavedCounts) for each in settings.handles.values() for handle in each.values()
-        ):
+        settings = self._queries.settings.copy()
+        source = source_for_copy(self._queries.source, new_model, new_inputs)
+        if source is not self._queries.source and settings.has_saved_counts():
             raise NotCapturedError(
                 "a saved file holds the counts of custom handles, not their code; set them again"
             )
-        return self._with(Queries(source, settings))
+        return self._twin(Queries(source, settings))
 
     # Results
 
@@ -235,23 +266,32 @@ class JitModelAnalysis:
         `top` lists the costliest modules in place of the tree; `fold` shows repeated blocks once;
         `phases` splits the first metric into forward, backward and optimizer.
         """
-        return Report(self._queries.fork(), depth, metrics, module, top, fold, phases)
+        if depth is not None:
+            depth = check_integer("depth", depth, minimum=0)
+        if top is not None:
+            top = check_integer("top", top)
+        return Report(Overview(self._queries.fork(), metrics, module), depth, top, fold, phases)
 
     def peak_memory(self, lifetime: str = "eager", chunks: Iterable[Chunk] | None = None) -> Timeline:
         """The bytes that are live at each op. `lifetime` is "eager" or "last_use"."""
         graph = self._queries.detailed_graph("peak memory")
-        return Timeline(
-            graph, lifetime, () if chunks is None else chunks, self._queries.settings.ancestor_mode
-        )
+        self._queries.check_strict(graph.gaps)
+        self._queries.warn_of_gaps(graph.gaps)
+        return Timeline(graph, lifetime, () if chunks is None else chunks, self._mode)
 
     def plan_chunks(self, budget_bytes: int | str) -> ChunkPlan:
         """Modules to run in chunks so that the peak fits the budget, or as near to it as can be."""
-        return plan_chunks(self._queries.detailed_graph("a chunk plan"), budget_bytes)
+        graph = self._queries.detailed_graph("a chunk plan")
+        self._queries.check_strict(graph.gaps)
+        self._queries.warn_of_gaps(graph.gaps)
+        return plan_chunks(graph, budget_bytes)
 
-    def save(self, path: Path, *, activity: bool = False) -> None:
+    def save(self, path: PathLike, *, activity: bool = False) -> None:
         """Writes the analysis for `jitcount.load`. `activity` captures spike activity first, if need be."""
-        needs_activity = activity or metric_named(self._queries.settings.metric).needs_activity
-        files.save(path, self._queries.graph(needs_activity), self._queries.settings)
+        settings = self._queries.settings
+        files.save(
+            path, self._queries.graph(activity or metric_named(settings.metric).needs_activity), settings
+        )
 
     def __repr__(self) -> str:
         graph = self._queries.source.captured
@@ -263,7 +303,17 @@ class JitModelAnalysis:
 
 
 class Analysis(JitModelAnalysis):
-    """A JitModelAnalysis with the built-in rules of one metric."""
+    """What one forward pass of a model costs, by the built-in rules of one metric.
+
+    >>> import torch
+    >>> from torch import nn
+    >>> model = nn.Sequential(nn.Linear(4, 6), nn.ReLU())
+    >>> analysis = Analysis(model, torch.rand(10, 4))
+    >>> analysis.by_module()
+    Counter({'': 600, '0': 540, '1': 60})
+    >>> analysis.metric("macs").total()
+    240
+    """
 
     def __init__(
         self,
@@ -274,53 +324,85 @@ class Analysis(JitModelAnalysis):
         engine: str = "auto",
         strict: bool = False,
         weightless: bool = True,
-        cache: Path | None = None,
+        cache: PathLike | None = None,
     ) -> None:
+        """The model runs at the first question, without gradients, and is left as it was.
+
+        Args:
+            model: Any module, in its own train or eval mode. It may be on the meta device.
+            inputs: A tuple is the arguments, a mapping the keywords, and anything else the one argument.
+            metric: What `total` and the other questions count, such as "macs", "flops" or "memory".
+            engine: "jit" also traces the ops above the kernels, and "dispatch" keeps the kernels alone.
+                "auto" takes "jit" unless the tracer fails. The counts are the same.
+            strict: Raise where a number would be incomplete.
+            weightless: Skip the computation where shapes are enough.
+            cache: A folder of earlier runs. On a hit the model does not run.
+        """
         super().__init__(model, inputs, engine=engine, strict=strict, weightless=weightless, cache=cache)
         self._queries.settings.metric = check_name("metric", metric, METRICS)
 
     def metric(self: Self, name: str) -> Self:
-        """A sibling over the same capture, with a copy of these settings. Handles belong to one metric."""
-        known = [*METRICS, CUSTOM.name] if CUSTOM.name in self._queries.settings.handles else METRICS
-        return self._with(self._queries.fork(metric=check_name("metric", name, known)))
+        """A sibling over the same run, with a copy of these settings. Handles belong to one metric."""
+        known = all_metrics() if CUSTOM.name in self._queries.settings.handles else METRICS
+        return self._twin(self._queries.fork(metric=check_name("metric", name, known)))
 
     def crossbar(self, config: CrossbarConfig | None = None) -> CrossbarResult:
         """Events and energy on compute-in-memory crossbars, given the spikes that the model fires."""
         return price_crossbars(self._queries, CrossbarConfig() if config is None else config)
 
     def synaptic_energy(
-        self, *, accumulate_pj: float = 0.9, mac_pj: float = 4.6, convention: str = "spikes"
+        self, *, accumulate_pj: float = ACCUMULATE_PJ, mac_pj: float = MAC_PJ, convention: str = "spikes"
     ) -> SynapticEnergy:
         """Accumulates for spiking inputs and MACs for the rest. `convention` may be "neurobench"."""
-        return count_synaptic_ops(self._queries, accumulate_pj, mac_pj, convention)
+        return price_synapses(self._queries, convention, accumulate_pj, mac_pj)
 
     def roofline(self, device: Device | str) -> Roofline:
         """Arithmetic intensity and a lower bound on time, for a `Device` or a preset's name."""
-        return Roofline(self._queries, device if isinstance(device, Device) else Device.preset(device))
+        return Roofline(self._queries, as_device(device))
 
 
-def load(path: Path) -> Analysis:
-    """Opens a saved analysis. It needs neither the model nor torch."""
+def load(path: PathLike) -> Analysis:
+    """Opens an analysis that any release has saved. It needs neither the model nor torch."""
     saved = files.load(path)
-    return Analysis._over(Queries(Source(saved.graph), saved.settings))
+    return analysis_of(saved.graph, saved.settings)
 
 
-def _flatten(items: Iterable[Any]) -> list[Any]:
-    return [
-        each
-        for item in items
-        for each in (item if isinstance(item, (list, tuple, set, frozenset)) else [item])
-    ]
+def diff(
+    before: JitModelAnalysis | PathLike,
+    after: JitModelAnalysis | PathLike,
+    *,
+    metrics: Sequence[str] | str | None = None,
+) -> Diff:
+    """The modules added, removed and changed, for each metric. Each side is an analysis or a saved file.
+
+    >>> import torch
+    >>> narrow, wide = (Analysis(torch.nn.Linear(4, width), torch.rand(10, 4)) for width in (6, 9))
+    >>> diff(narrow, wide)["macs"].growth
+    0.5
+    """
+    sides = []
+    for side in (before, after):
+        analysis = load(side) if isinstance(side, (str, os.PathLike)) else side
+        if not isinstance(analysis, JitModelAnalysis):
+            raise BadTypeError(f"diff takes analyses or the paths of saved ones, not {type(side).__name__}")
+        sides.append(queries_of(analysis))
+    return Diff(sides[0], sides[1], metrics)
 
 
-def operator_name(op: Any) -> str:
-    """The graph's name for an op that is given by name, as `torch.ops.aten.mm`, or as a torch function."""
-    if isinstance(op, str) and not (op.startswith("torch.") and "torch" in sys.modules):
-        return op if "::" in op or op.startswith("torch.") else f"aten::{op}"
-    if not isinstance(op, str) and (not callable(op) or isinstance(op, (type, Mapping))):
-        raise BadTypeError(
-            f"an op is given by its name, such as 'aten::gelu', or as a torch function; got {op!r}"
-        )
-    from jitcount.capture.ops.functions import function_name
+def analysis_of(graph: Graph, settings: Settings) -> Analysis:
+    """An analysis of a run that is finished."""
+    return Analysis._over(Queries(Source(graph), settings))
 
-    return function_name(op)
+
+def queries_of(analysis: JitModelAnalysis) -> Queries:
+    """For the layers above. As a public attribute, it could clash with one of a user's subclass."""
+    return analysis._queries
+
+
+def _flattened(items: Iterable[Any]) -> Iterator[Any]:
+    """Users may give several things one by one, or in a collection."""
+    for item in items:
+        if isinstance(item, (list, tuple, set, frozenset)):
+            yield from item
+        else:
+            yield item

@@ -6,10 +6,14 @@ import difflib
 import os
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar, cast
+
+Name = TypeVar("Name", bound=str)
+
+_MOST_NAMES_LISTED = 12
 
 
 class JitcountError(Exception):
@@ -63,27 +67,37 @@ def module_label(name: str) -> str:
 def warn(message: str, category: type[JitcountWarning] = JitcountWarning) -> None:
     """Warns from the first frame outside jitcount, so that the user sees their own line."""
     package = os.path.dirname(__file__) + os.sep
-    level = 2
+    level = 2  # our caller
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 
 
-def check_name(kind: str, name: Any, known: Collection[str]) -> str:
+def check_name(kind: str, name: object, known: Collection[Name]) -> Name:
     """Returns `name` if it is known, and otherwise raises with the nearest one that is."""
     if isinstance(name, str) and name in known:
-        return name
+        return cast(Name, name)
     message = f"unknown {kind} {name!r}"
     nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
     if nearest:
         message += f"; did you mean {nearest[0]!r}?"
-    if 0 < len(known) <= 12:
+    if 0 < len(known) <= _MOST_NAMES_LISTED:
         message += f" (one of: {', '.join(map(repr, known))})"
     raise UnknownNameError(message)
 
 
-def check_integer(what: str, value: Any, minimum: int | None = 1) -> int:
+def check_names(kind: str, names: str | Iterable[str], known: Collection[str]) -> list[str]:
+    """One name or several, as a list in which each is known and stands once."""
+    if isinstance(names, str):
+        names = [names]
+    if not isinstance(names, Iterable):
+        raise BadTypeError(f"{kind}s are given as one name or a list of names, not {names!r}")
+    return list(dict.fromkeys(check_name(kind, name, known) for name in names))
+
+
+def check_integer(what: str, value: object, minimum: int | None = 1) -> int:
+    """Returns a whole number as an int, and raises for anything else."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise BadValueError(f"{what} must be a whole number, not {value!r}")
     if minimum is not None and int(value) < minimum:
@@ -92,6 +106,7 @@ def check_integer(what: str, value: Any, minimum: int | None = 1) -> int:
 
 
 def check_amount(what: str, value: Any, *, allow_zero: bool = True) -> float:
+    """Returns a finite number that is not negative as a float, and raises for anything else."""
     usable = isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < float("inf")
     if not usable or (value == 0 and not allow_zero):
         bound = "not negative" if allow_zero else "above zero"

@@ -10,6 +10,8 @@ from jitcount.errors import module_label
 
 MARK = "*"  # follows a number that has a gap
 
+GapKind = Literal["run", "unsupported", "hidden", "unmapped"]
+
 
 class Gap(NamedTuple):
     """Work that ran, and that a number leaves out.
@@ -22,7 +24,7 @@ class Gap(NamedTuple):
     | unmapped | work that has no place on a crossbar | what kind of work |
     """
 
-    kind: Literal["run", "unsupported", "hidden", "unmapped"]
+    kind: GapKind
     cause: str
     module: str = ""
     metric: str = ""
@@ -53,6 +55,11 @@ def merged(gaps: Iterable[Gap]) -> list[Gap]:
 def marked(figure: str, gaps: Iterable[Gap]) -> str:
     """The figure, with a mark if it has any gap."""
     return figure + MARK if any(gaps) else figure
+
+
+def briefly(gaps: Iterable[Gap]) -> str:
+    """Each reason once, in a few words."""
+    return "; ".join(dict.fromkeys(gap.brief() for gap in gaps))
 
 
 def explain(gaps: Iterable[Gap]) -> list[str]:

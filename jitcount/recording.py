@@ -14,22 +14,21 @@ from torch import nn
 from jitcount.analysis import Analysis
 from jitcount.capture.base.patching import CAPTURE_LOCK
 from jitcount.capture.base.storages import Tracked
-from jitcount.capture.base.tree import ModuleTree
+from jitcount.capture.base.tree import ModuleTree, check_model, named_modules
 from jitcount.capture.kernels.activity import ActivityOptions
 from jitcount.capture.kernels.observer import ACTIVE
 from jitcount.capture.kernels.phases import Phases
 from jitcount.capture.ops.functions import FunctionRecorder
 from jitcount.capture.session import Session
 from jitcount.counting.pricing import Pricer
-from jitcount.counting.queries import Queries
+from jitcount.counting.queries import Queries, Source
 from jitcount.counting.settings import Settings
-from jitcount.counting.totals_only import Folder
+from jitcount.counting.totals_only import RunningTotals
 from jitcount.display.text import printable
 from jitcount.errors import BadValueError, JitcountError, check_name
 from jitcount.graph import Op
 from jitcount.handles import METRICS
-from jitcount.report.listings import op_row
-from jitcount.sources import Source, check_model, named_modules
+from jitcount.report.listings import describe_entry
 
 _FOLD_EVERY = 512  # ops
 
@@ -39,7 +38,7 @@ class _RecordedSource(Source):
     root: Any = field(default_factory=dict)
 
     def modules(self) -> Mapping[str, Any]:
-        return named_modules(self.root)
+        return {"": None, **named_modules(self.root)}
 
 
 def _root_of(models: Sequence[Any]) -> nn.Module | dict[str, nn.Module]:
@@ -78,7 +77,7 @@ class _Recorder:
         self._phases = Phases(session, bounded=totals_only)
         self._functions = FunctionRecorder(session.observer) if level == "function" else None
         metrics = [name for name, metric in METRICS.items() if activity or not metric.needs_activity]
-        self._folder = Folder(metrics) if totals_only else None
+        self._folder = RunningTotals(metrics) if totals_only else None
         self._top = session.observer.ops
         session.observer.on_kernel = self._on_kernel
         if totals_only:
@@ -90,13 +89,13 @@ class _Recorder:
             self._log(op)
         if self._folder is not None and len(self._top) >= _FOLD_EVERY:
             # The newest op stays, since the observer may still learn that unseen code wrote its result.
-            self._folder.fold(self._session.graph(self._top[:-1]), self._queries.settings)
+            self._folder.add(self._session.graph(self._top[:-1]), self._queries.settings)
             del self._top[:-1]
 
     def _log(self, op: Op) -> None:
         graph, settings = self._session.graph([op]), self._queries.settings
         for entry in Pricer(graph, settings, settings.metric).price([op]):
-            row = op_row(graph, entry).values
+            row = describe_entry(graph, entry)
             count = "unsupported" if entry.unsupported else f"{row['count']:,} {settings.metric}"
             line = f"{row['phase']} {row['module'] or '(model)'} {row['op']}"
             line += f"({row['inputs']}) -> {row['outputs']}: {count}"
@@ -122,7 +121,7 @@ class _Recorder:
         session.tree.count_lazy_parameters()
         graph = session.graph(self._top)
         if self._folder is not None:
-            self._folder.fold(graph, self._queries.settings)
+            self._folder.add(graph, self._queries.settings)
             graph = session.graph(self._folder.ops())
         if not finished:
             graph.run.gaps.append("the recorded block ended with an exception")
@@ -155,7 +154,7 @@ class Recording(Analysis):
     def __exit__(self, *exception: Any) -> None:
         self._exits.__exit__(*exception)
         if exception[0] is None and self._queries.settings.strict:
-            self._queries.counts(quiet=True)
+            self._queries.counts()
 
 
 def record(

@@ -1,68 +1,31 @@
-"""Where an analysis gets its graph: from a model, once and lazily, or ready-made."""
+"""A model as the source of a graph: it runs once, when first asked. torch is imported only then."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from jitcount.errors import BadTypeError, BadValueError, JitcountError, NotCapturedError, check_name
+from jitcount.counting.queries import Source
+from jitcount.errors import BadTypeError, NotCapturedError, check_name
 from jitcount.graph import Graph
 
 ENGINES = ("auto", "jit", "dispatch")
 
 
 class Arguments(NamedTuple):
-    """Inputs that are partly positional and partly keywords."""
+    """A model's inputs, as they are passed to it."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-
-
-@dataclass(eq=False)
-class Source:
-    """A graph that exists already. Sibling analyses share their source."""
-
-    captured: Graph | None = None
-    warned: set[str] = field(default_factory=set)
-
-    def graph(self, activity: bool, tracer_warnings: str) -> Graph:
-        graph = self.captured
-        if graph is None:
-            raise JitcountError("a recording can be queried only after its `with` block has ended")
-        if activity and not graph.run.activity:
-            how = (
-                "record again with `jitcount.record(..., activity=True)`"
-                if graph.run.recorded
-                else "rerun with `save(path, activity=True)`, or `jitcount run --crossbar --save FILE`"
-            )
-            raise NotCapturedError(f"spike activity was not captured; {how}")
-        return graph
-
-    def can_capture_activity(self) -> bool:
-        return False
-
-    def modules(self) -> Mapping[str, Any]:
-        """Each name of each module, with the module itself where there is one."""
-        return dict.fromkeys(self.graph(False, "none").aliases)
-
-    def name_of(self, module: Any) -> str:
-        for name, candidate in self.modules().items():
-            if candidate is module:
-                return name
-        raise BadValueError(f"this {type(module).__name__} is no part of the analysed model")
-
-    def again(self, model: Any, inputs: Any) -> Source:
-        if model is None and inputs is None:
-            return self
-        if model is None or inputs is None:
-            raise NotCapturedError("this analysis has no model and inputs of its own; pass both to copy()")
-        return ModelSource(model=model, inputs=inputs)
+    are_random: bool = False  # the command made them up, so their spikes say little
 
 
 @dataclass(eq=False)
 class ModelSource(Source):
+    """The fields are the arguments of `Analysis`."""
+
     model: Any = None
     inputs: Any = ()
     engine: str = "auto"
@@ -70,59 +33,69 @@ class ModelSource(Source):
     cache: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
+        from jitcount.capture.base.tree import check_model
+
         check_model(self.model)
         check_name("engine", self.engine, ENGINES)
-        if not isinstance(self.cache, (str, os.PathLike, type(None))):
+        if self.cache is not None and not isinstance(self.cache, (str, os.PathLike)):
             raise BadTypeError(f"cache must be the path of a folder, not {self.cache!r}")
 
     def graph(self, activity: bool, tracer_warnings: str) -> Graph:
+        """The model runs again if activity is asked for and the first run took none."""
         if self.captured is None or (activity and not self.captured.run.activity):
-            from jitcount.capture.forward import Request, capture
-            from jitcount.capture.kernels.activity import ActivityOptions
-
-            wanted = ActivityOptions() if activity else None
-            args, kwargs = split_inputs(self.inputs)
-            request = Request(self.model, args, kwargs, self.engine, self.weightless, wanted, tracer_warnings)
-            if self.cache is None:
-                self.captured = capture(request).graph
-            else:
-                from jitcount.cache.lookup import capture_through_cache
-
-                self.captured = capture_through_cache(request, self.cache)
+            self.captured = self._capture(activity, tracer_warnings)
         return self.captured
 
+    def _capture(self, activity: bool, tracer_warnings: str) -> Graph:
+        from jitcount.capture.forward import Request, capture
+        from jitcount.capture.kernels.activity import ActivityOptions
+
+        arguments = split_inputs(self.inputs)
+        request = Request(
+            self.model,
+            arguments.args,
+            arguments.kwargs,
+            engine=self.engine,
+            weightless=self.weightless,
+            activity=ActivityOptions() if activity else None,
+            tracer_warnings=tracer_warnings,
+        )
+        if self.cache is None:
+            graph = capture(request).graph
+        else:
+            from jitcount.cache.lookup import capture_through_cache
+
+            graph = capture_through_cache(request, self.cache)
+        return graph.with_run(random_inputs=arguments.are_random)
+
     def can_capture_activity(self) -> bool:
+        """Not if the model or its inputs are on the meta device."""
         from jitcount.capture.base.describe import tensors_in
 
         tensors = [*self.model.parameters(), *self.model.buffers(), *tensors_in(self.inputs)]
         return not any(tensor.is_meta for tensor in tensors)
 
     def modules(self) -> Mapping[str, Any]:
+        """Each name of each module, without running the model."""
+        from jitcount.capture.base.tree import named_modules
+
         return named_modules(self.model)
 
-    def again(self, model: Any, inputs: Any) -> Source:
-        return ModelSource(
-            model=self.model if model is None else model,
-            inputs=self.inputs if inputs is None else inputs,
-            engine=self.engine,
-            weightless=self.weightless,
-            cache=self.cache,
-        )
+
+def source_for_copy(original: Source, model: Any, inputs: Any) -> Source:
+    """A source that has not run yet, with the model and the inputs replaced unless they are None."""
+    if isinstance(original, ModelSource):
+        model = original.model if model is None else model
+        inputs = original.inputs if inputs is None else inputs
+        return replace(original, captured=None, warned=set(), model=model, inputs=inputs)
+    if model is None and inputs is None:
+        return original
+    if model is None or inputs is None:
+        raise NotCapturedError("this analysis has no model and inputs of its own; pass both to copy()")
+    return ModelSource(model=model, inputs=inputs)
 
 
-def named_modules(root: Any) -> dict[str, Any]:
-    from jitcount.capture.base import tree
-
-    return {"": None, **tree.named_modules(root)}
-
-
-def check_model(model: Any) -> None:
-    from jitcount.capture.base import tree
-
-    tree.check_model(model)
-
-
-def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def split_inputs(inputs: Any) -> Arguments:
     """A tuple is the arguments, a mapping the keywords, and anything else the one argument."""
     if isinstance(inputs, Arguments):
         return inputs
@@ -131,6 +104,7 @@ def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
             raise BadTypeError(
                 "a mapping of inputs gives keywords, so its keys must be strings; or pass `(mapping,)`"
             )
-        return (), dict(inputs)
-    is_arguments = isinstance(inputs, tuple) and type(inputs).__name__ != "PackedSequence"
-    return (tuple(inputs) if is_arguments else (inputs,)), {}
+        return Arguments((), dict(inputs))
+    if isinstance(inputs, tuple) and type(inputs).__name__ != "PackedSequence":  # a tuple, but one argument
+        return Arguments(tuple(inputs), {})
+    return Arguments((inputs,), {})

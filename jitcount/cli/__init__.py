@@ -6,7 +6,6 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from jitcount.cli.commands import ERROR
 from jitcount.cli.parser import build_parser
@@ -15,10 +14,11 @@ from jitcount.errors import JitcountError
 
 __all__ = ["main"]
 
-_INTERRUPTED = 130
+_INTERRUPTED = 130  # the shell's code for Ctrl-C
 
 
-def _say(kind: str, message: Any) -> None:
+def _say(kind: str, message: object) -> None:
+    """One line on stderr."""
     print(f"jitcount: {kind}: {printable(' '.join(str(message).split()))}", file=sys.stderr)
 
 

@@ -11,25 +11,32 @@ from contextlib import redirect_stdout
 from fractions import Fraction
 
 from jitcount.analysis import Analysis, load
+from jitcount.analysis import diff as diff_analyses
 from jitcount.cache.folder import CacheFolder
 from jitcount.cli.output import DATA_FORMATS, FORMATS, render, write
 from jitcount.cli.views import Views, split_names
 from jitcount.display.table import Tabular
 from jitcount.display.text import printable
 from jitcount.errors import BadValueError, check_name
-from jitcount.report import difference
+from jitcount.report.difference import Diff
 
+# Exit codes
 OK, OVER_LIMIT, ERROR, INCOMPLETE = 0, 1, 2, 3
 
 
-def _check_output(options: Namespace, *sources: str | None) -> None:
-    options.format = check_name("format", {"md": "markdown"}.get(options.format, options.format), FORMATS)
-    taken = {os.path.realpath(source) for source in sources if source}
-    for path in (getattr(options, name, None) for name in ("save", "output", "html")):
-        if path not in (None, "-"):
-            if os.path.realpath(path) in taken:
-                raise BadValueError(f"writing {path} would overwrite a file that this command uses")
-            taken.add(os.path.realpath(path))
+def _check_output(options: Namespace, *files_read: str) -> None:
+    """Settles the format, and refuses to write over a file that the command reads or also writes."""
+    if options.format == "md":
+        options.format = "markdown"
+    check_name("format", options.format, FORMATS)
+    taken = {os.path.realpath(path) for path in files_read if path}
+    for flag in ("save", "output", "html"):
+        path = getattr(options, flag, None)
+        if path is None or path == "-":
+            continue
+        if os.path.realpath(path) in taken:
+            raise BadValueError(f"writing {path} would overwrite a file that this command uses")
+        taken.add(os.path.realpath(path))
 
 
 def _emit(options: Namespace, results: Mapping[str, Tabular], page: Callable[[], str]) -> None:
@@ -42,15 +49,17 @@ def _emit(options: Namespace, results: Mapping[str, Tabular], page: Callable[[],
 
 
 def _present(analysis: Analysis, views: Views, options: Namespace) -> int:
-    results = views.results(analysis)
-    report = results["report"]
-    if len(results) > 1 and (options.format in DATA_FORMATS or "comparison" in results):
-        del results["report"]
+    report = views.report(analysis)
+    results = views.further_results(analysis)
+    replace_report = options.format in DATA_FORMATS or "comparison" in results
+    if not results or not replace_report:
+        results = {"report": report, **results}
     _emit(options, results, lambda: views.page(report, results))
     return OK
 
 
 def run(options: Namespace) -> int:
+    """Counts a model."""
     input_files = [word.rpartition("=")[2] for words in options.input for word in words]
     _check_output(options, options.target.rpartition(":")[0], *input_files)
     views = Views(options)
@@ -65,6 +74,7 @@ def run(options: Namespace) -> int:
 
 
 def show(options: Namespace) -> int:
+    """Prints a saved analysis."""
     _check_output(options, options.file)
     views, analysis = Views(options), load(options.file)
     views.configure(analysis)
@@ -73,18 +83,25 @@ def show(options: Namespace) -> int:
 
 def _parse_limit(text: str) -> Fraction:
     match = re.fullmatch(r"\s*\+?(\d+\.?\d*|\.\d+)\s*(%?)\s*", text)
-    if match is None or (not match[2] and 0 < float(match[1]) < 1):  # 0.05 may mean 5% or 0.05%
-        raise BadValueError(f"--fail-above takes a percentage such as 5% or 0.5%, not {text!r}")
-    return Fraction(match[1]) / 100
+    if match is not None:
+        number, percent_sign = match.groups()
+        is_ambiguous = not percent_sign and 0 < float(number) < 1  # 0.05 may mean 5% or 0.05%
+        if not is_ambiguous:
+            return Fraction(number) / 100
+    raise BadValueError(f"--fail-above takes a percentage such as 5% or 0.5%, not {text!r}")
 
 
 def diff(options: Namespace) -> int:
+    """Compares two saved analyses."""
     _check_output(options, options.before, options.after)
     limit = None if options.fail_above is None else _parse_limit(options.fail_above)
-    result = difference.diff(options.before, options.after, metrics=split_names(options.metric))
+    result = diff_analyses(options.before, options.after, metrics=split_names(options.metric))
     _emit(options, {"diff": result}, result.to_html)
-    if limit is None:
-        return OK
+    return OK if limit is None else _judge(result, limit)
+
+
+def _judge(result: Diff, limit: Fraction) -> int:
+    """The exit code of the gate. It says why on stderr."""
     over = [
         f"{name} grew by {each.growth:.2%}"
         for name, each in result.items()
@@ -93,12 +110,15 @@ def diff(options: Namespace) -> int:
     incomplete = [name for name, each in result.items() if each.incomplete]
     if over:
         print(f"jitcount: over the limit of {float(limit * 100):g}%: {', '.join(over)}", file=sys.stderr)
-    elif incomplete:
+        return OVER_LIMIT
+    if incomplete:
         print(f"jitcount: cannot vouch for the limit; incomplete: {', '.join(incomplete)}", file=sys.stderr)
-    return OVER_LIMIT if over else INCOMPLETE if incomplete else OK
+        return INCOMPLETE
+    return OK
 
 
 def cache(options: Namespace) -> int:
+    """Lists or clears a cache folder."""
     _check_output(options)
     folder = CacheFolder(options.folder)
     if options.action == "clear":
@@ -109,6 +129,7 @@ def cache(options: Namespace) -> int:
 
 
 def demo(options: Namespace) -> int:
+    """Counts two built-in models."""
     from jitcount.cli.demo import show_demo
 
     show_demo()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jitcount.analysis import Analysis
+from jitcount.analysis import Analysis, analysis_of, queries_of
 from jitcount.capture.base.describe import summarise, tensors_in
 from jitcount.cli.inputs import GivenInputs, parse_dtype, parse_inputs
 from jitcount.cli.targets import Target, build_target
@@ -24,7 +24,7 @@ _OPTIMIZERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torc
 def _inputs(options: Namespace, target: Target) -> GivenInputs:
     model = target.model
     if target.inputs is not None and not options.input:
-        args, kwargs = split_inputs(target.inputs)
+        args, kwargs, _ = split_inputs(target.inputs)
         inputs = GivenInputs(list(args), kwargs)
     else:
         groups = options.input or [[spec] for spec in target.default_specs]
@@ -38,6 +38,22 @@ def _inputs(options: Namespace, target: Target) -> GivenInputs:
 
 
 def analyse(options: Namespace, activity: bool) -> Analysis:
+    """Builds the target and its inputs, and runs it."""
+    optimizer, dtype = _check_options(options)
+    torch.manual_seed(0)  # random weights are the same each time, and so are counts that depend on them
+    needs_values = activity or options.train or options.no_weightless
+    keywords = parse_keywords(options.model_arg, "--model-arg")
+    target = build_target(options.target, keywords, options.weights, needs_values)
+    model = target.model if dtype is None else target.model.to(dtype)
+    given = _inputs(options, target)
+    inputs = Arguments(tuple(given.args), given.kwargs, are_random=given.random)
+    if options.train:
+        return _training_step(model.train(), inputs, optimizer, activity)
+    return _forward_pass(model.eval(), inputs, options, activity)
+
+
+def _check_options(options: Namespace) -> tuple[str, torch.dtype | None]:
+    """Before the model is built, which may take long. It returns the optimizer's name and the dtype."""
     check_name("engine", options.engine, ENGINES)
     optimizer = check_name("optimizer", options.optimizer or "adam", _OPTIMIZERS)
     if options.optimizer and not options.train:
@@ -47,23 +63,14 @@ def analyse(options: Namespace, activity: bool) -> Analysis:
     dtype = None if options.dtype is None else parse_dtype(options.dtype)
     if dtype is not None and not dtype.is_floating_point:
         raise BadValueError(f"--dtype must be a floating-point type, not {options.dtype}")
-    torch.manual_seed(0)  # random weights are the same each time, and so are counts that depend on them
-    needs_values = activity or options.train or options.no_weightless
-    target = build_target(
-        options.target, parse_keywords(options.model_arg, "--model-arg"), options.weights, needs_values
-    )
-    model = target.model if dtype is None else target.model.to(dtype)
-    inputs = _inputs(options, target)
-    if options.train:
-        analysis = _training_step(model.train(), inputs, optimizer, activity)
-    else:
-        arguments = Arguments(tuple(inputs.args), inputs.kwargs)
-        weightless = not options.no_weightless
-        analysis = Analysis(
-            model.eval(), arguments, engine=options.engine, weightless=weightless, cache=options.cache
-        )
+    return optimizer, dtype
+
+
+def _forward_pass(model: nn.Module, inputs: Arguments, options: Namespace, activity: bool) -> Analysis:
+    weightless = not options.no_weightless
+    analysis = Analysis(model, inputs, engine=options.engine, weightless=weightless, cache=options.cache)
     try:
-        analysis._queries.graph(activity).run.random_inputs = inputs.random
+        queries_of(analysis).graph(activity)
     except ValuesAbsentError as error:
         raise JitcountError(
             f"{error} (for timm: and hf:, add --weights random or --weights pretrained)"
@@ -72,6 +79,7 @@ def analyse(options: Namespace, activity: bool) -> Analysis:
 
 
 def _loss(output: Any) -> tuple[Tensor, str]:
+    """What to differentiate, and what to call it."""
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(own, Tensor):
         return own, "the model's own"
@@ -82,7 +90,7 @@ def _loss(output: Any) -> tuple[Tensor, str]:
     return sum(sums[1:], sums[0]), "the sum of the outputs"
 
 
-def _training_step(model: nn.Module, inputs: GivenInputs, optimizer_name: str, activity: bool) -> Analysis:
+def _training_step(model: nn.Module, inputs: Arguments, optimizer_name: str, activity: bool) -> Analysis:
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     kind = _OPTIMIZERS[optimizer_name]
     optimizer = kind(trainable, lr=1e-3) if kind and trainable else None
@@ -99,7 +107,8 @@ def _training_step(model: nn.Module, inputs: GivenInputs, optimizer_name: str, a
         raise ModelError(
             f"the training step failed on inputs ({given}): {type(error).__name__}: {error}"
         ) from error
-    run = step._queries.graph().run
-    run.inputs = given
-    run.notes.append(f"One training step. The loss is {loss_name}; the optimizer is {optimizer_name}.")
-    return step
+    # A recording knows neither its inputs nor what the block was for.
+    queries = queries_of(step)
+    graph = queries.graph().with_run(inputs=given, random_inputs=inputs.are_random)
+    graph = graph.with_note(f"One training step. The loss is {loss_name}; the optimizer is {optimizer_name}.")
+    return analysis_of(graph, queries.settings)

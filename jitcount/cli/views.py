@@ -7,8 +7,9 @@ from argparse import Namespace
 from dataclasses import fields
 from typing import Any
 
-from jitcount.analysis import Analysis
+from jitcount.analysis import Analysis, queries_of
 from jitcount.counting.settings import ANCESTOR_MODES
+from jitcount.display.table import Tabular
 from jitcount.display.text import parse_size
 from jitcount.errors import BadValueError, check_name
 from jitcount.handles import METRICS, metric_named
@@ -16,12 +17,17 @@ from jitcount.hardware.crossbar import CrossbarConfig
 from jitcount.hardware.devices import Device
 from jitcount.hardware.synaptic import CONVENTIONS
 from jitcount.memory.lifetimes import LIFETIMES
+from jitcount.memory.planner import ChunkPlan
+from jitcount.report.summary import Report
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
 def split_names(lists: list[str] | None) -> list[str] | None:
-    return lists and [name.strip() for each in lists for name in each.split(",")]
+    """The names in a repeated flag, each of which may hold several with commas between."""
+    if lists is None:
+        return None
+    return [name.strip() for each in lists for name in each.split(",")]
 
 
 def parse_keywords(pairs: list[str] | None, flag: str) -> dict[str, Any]:
@@ -41,8 +47,9 @@ def parse_keywords(pairs: list[str] | None, flag: str) -> dict[str, Any]:
 def _crossbar_config(options: Namespace) -> CrossbarConfig | None:
     given = {name: getattr(options, f"crossbar_{name}") for name in ("size", "device", "mode")}
     values = {name: value for name, value in given.items() if value is not None}
+    constants = [field.name for field in fields(CrossbarConfig)]
     for name, value in parse_keywords(options.crossbar_set, "--crossbar-set").items():
-        values[check_name("crossbar constant", name, [each.name for each in fields(CrossbarConfig)])] = value
+        values[check_name("crossbar constant", name, constants)] = value
     return CrossbarConfig(**values) if values or options.crossbar else None
 
 
@@ -81,32 +88,39 @@ class Views:
         self.needs_activity = by_event or by_metric or options.synaptic_energy is not None
 
     def configure(self, analysis: Analysis) -> None:
-        settings = analysis._queries.settings
+        """Applies the flags that are settings of the analysis, and so are saved with it."""
+        settings = queries_of(analysis).settings
         settings.strict |= self._options.strict
-        settings.metric = self._metrics[0] if self._metrics else settings.metric
+        if self._metrics:
+            settings.metric = self._metrics[0]
         if self._options.ancestor_mode in ANCESTOR_MODES:
             analysis.ancestor_mode(self._options.ancestor_mode)
 
-    def results(self, analysis: Analysis) -> dict[str, Any]:
+    def report(self, analysis: Analysis) -> Report:
+        """The main table."""
         options = self._options
-        results: dict[str, Any] = {
-            "report": analysis.report(
-                options.depth,
-                metrics=self._metrics or None,
-                module=options.module,
-                top=options.top,
-                fold=not options.no_fold,
-                phases=options.phases or getattr(options, "train", False),
-            )
-        }
+        return analysis.report(
+            options.depth,
+            metrics=self._metrics or None,
+            module=options.module,
+            top=options.top,
+            fold=not options.no_fold,
+            phases=options.phases or getattr(options, "train", False),
+        )
+
+    def further_results(self, analysis: Analysis) -> dict[str, Tabular]:
+        """By the names that they have in JSON."""
+        options = self._options
+        results: dict[str, Tabular] = {}
+        plan = None
         if options.ancestor_mode == "compare":
             results["comparison"] = analysis.compare_ancestor_modes()
         if options.ops:
             results["ops"] = analysis.op_listing(options.module)
         if self._budget is not None:
-            results["plan"] = analysis.plan_chunks(self._budget)
-        if options.timeline or options.lifetime or self._budget is not None:
-            results["timeline"] = analysis.peak_memory(options.lifetime or "eager", results.get("plan"))
+            results["plan"] = plan = analysis.plan_chunks(self._budget)
+        if options.timeline or options.lifetime or plan is not None:
+            results["timeline"] = analysis.peak_memory(options.lifetime or "eager", plan)
         if self._device is not None:
             results["roofline"] = analysis.roofline(self._device)
         if options.synaptic_energy is not None:
@@ -115,5 +129,8 @@ class Views:
             results["crossbar"] = analysis.crossbar(self._crossbar)
         return results
 
-    def page(self, report: Any, results: dict[str, Any]) -> str:
-        return str(report.to_html(device=self._device, chunks=results.get("plan"), crossbar=self._crossbar))
+    def page(self, report: Report, results: dict[str, Tabular]) -> str:
+        """The report's page, with the results that were asked for."""
+        plan = results.get("plan")
+        chunks = plan if isinstance(plan, ChunkPlan) else None
+        return report.to_html(device=self._device, chunks=chunks, crossbar=self._crossbar)

@@ -1,21 +1,20 @@
-"""Runs handles over a graph, and adds their counts up the module tree."""
+"""The one pricer: it runs the user's handles and the built-in rules over a graph's ops."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
-from typing import Any, get_args
+from typing import Any
 
 from msgspec import Struct
 
-from jitcount.counting.settings import Settings
+from jitcount.counting.settings import SavedCounts, Settings
 from jitcount.errors import BrokenRuleWarning, JitcountError, module_label, warn
-from jitcount.graph import UNSEEN_KERNEL, Call, Graph, Inputs, Number, Op, Phase
-from jitcount.handles import metric_named
-from jitcount.handles.ignored import IGNORED_OPS
+from jitcount.graph import UNSEEN_KERNEL, Call, Graph, Inputs, Number, Op
+from jitcount.handles import IGNORED_OPS, Handle, metric_named
 
+# fvcore's label, by which users look convolutions up.
 _LABELS = {"aten::_convolution": "conv", "aten::convolution": "conv", "aten::_convolution_mode": "conv"}
 
 
@@ -23,24 +22,90 @@ class HandleError(JitcountError, ValueError):
     """A handle raised, or returned something that is no count."""
 
 
-class UnsupportedOpError(JitcountError):
-    """Under `strict`, a number would have been incomplete."""
-
-
-class SavedCounts(dict[Op, dict[str, Number]]):
-    """Stands in for a custom handle in a loaded analysis: what it returned for each op."""
-
-
 class Entry(Struct, gc=False):
     """One priced op."""
 
     op: Op
     operator: str  # the name that the user knows it by: that of the traced op around a kernel
-    counts: Mapping[str, Number]
+    counts: Mapping[str, Number]  # by label; zeros are left out
     unsupported: int = 0  # how many of its calls had no rule
+    by_handle: bool = False  # a handle of the user's priced it
+
+    @property
+    def amount(self) -> Number:
+        """Its count under all labels."""
+        return sum(self.counts.values())
 
 
-def short_name(operator: str) -> str:
+class Pricer:
+    """For one metric. An op with a handle is counted by the handle, and one without by its kernels."""
+
+    def __init__(self, graph: Graph, settings: Settings, metric: str) -> None:
+        self._graph = graph
+        self._metric = metric_named(metric)
+        self._has_rules = metric not in settings.without_rules
+        self._handles = settings.handles.get(metric, {})
+        ignored_here = {name for name, handle in self._handles.items() if handle is None}
+        self._ignored_ops = settings.ignored_ops | ignored_here
+        self._ignored_scopes = ignored_scopes(graph, settings)
+        self._by_call: dict[Call, int | None] = {}
+
+    def price(self, ops: Iterable[Op]) -> Iterator[Entry]:
+        """An entry for each op that is neither free nor ignored."""
+        return self._price(ops, parent="", function="")
+
+    def _price(self, ops: Iterable[Op], parent: str, function: str) -> Iterator[Entry]:
+        """`parent` is the op that ran these, and `function` the autograd.Function or script around them."""
+        for op in ops:
+            name = op.call.schema.name
+            if op.scope in self._ignored_scopes or name in self._ignored_ops:
+                continue
+            handle = self._handles.get(name)
+            if op.totals is not None:
+                counts = op.totals.counts.get(self._metric.name, {})
+                yield Entry(op, name, counts, op.totals.unsupported.get(self._metric.name, 0))
+            elif handle is not None:
+                yield Entry(op, name, call_handle(self._graph, op, handle), by_handle=True)
+            elif op.children is None:
+                if not is_free(op):
+                    yield self._price_kernel(op, parent or name, function)
+            elif name.startswith("prim::"):
+                yield from self._price(op.children, "", name)
+            else:
+                yield from self._price(op.children, name, function)
+
+    def _price_kernel(self, kernel: Op, operator: str, function: str) -> Entry:
+        # Activity differs between calls on equal shapes, so a contraction is priced each time.
+        if kernel.synapse is not None or kernel.call not in self._by_call:
+            self._by_call[kernel.call] = self._run_rule(kernel)
+        count = self._by_call[kernel.call]
+        if count is None:
+            # Unseen work has no name of its own, but the user can set a handle on the function around it.
+            culprit = function if function and kernel.name == UNSEEN_KERNEL else kernel.name
+            return Entry(kernel, culprit, {}, unsupported=1)
+        if count == 0:
+            return Entry(kernel, operator, {})
+        return Entry(kernel, operator, {_LABELS.get(operator) or _short_name(operator): count})
+
+    def _run_rule(self, kernel: Op) -> int | None:
+        rule = self._metric.find(kernel.call.schema) if self._has_rules else None
+        if rule is None:
+            return None
+        try:
+            return rule(Inputs(kernel.call, kernel.synapse), kernel.call.outputs)
+        except Exception as error:
+            # The user still gets the other counts, with this op as a gap.
+            warn(f"jitcount's {self._metric.name} rule for {kernel.name} raised {error!r}", BrokenRuleWarning)
+            return None
+
+
+def is_free(op: Op) -> bool:
+    """Whether the kernel costs nothing under every metric: a view, or bookkeeping."""
+    schema = op.call.schema
+    return "view" in schema.tags or schema.name in IGNORED_OPS
+
+
+def _short_name(operator: str) -> str:
     """`aten::linear` is `linear`; a name that says little without its namespace keeps it."""
     if operator.startswith("torch."):
         return operator.rpartition(".")[2]
@@ -48,7 +113,8 @@ def short_name(operator: str) -> str:
     return name if namespace in ("aten", "prim") else operator
 
 
-def call_handle(graph: Graph, op: Op, handle: Any) -> dict[str, Number]:
+def call_handle(graph: Graph, op: Op, handle: Handle | SavedCounts) -> dict[str, Number]:
+    """What a handle of the user's returns for the op, checked, and by label."""
     if isinstance(handle, SavedCounts):
         return handle.get(op, {})
     title = getattr(handle, "__qualname__", None) or repr(handle)
@@ -57,191 +123,57 @@ def call_handle(graph: Graph, op: Op, handle: Any) -> dict[str, Number]:
         result = handle(Inputs(op.call, op.synapse), list(op.call.outputs))
     except Exception as error:
         raise HandleError(f"{where} raised {type(error).__name__}: {error}") from error
-    counts, own_label = {}, short_name(op.name).rpartition("::")[2]
-    for label, count in result.items() if isinstance(result, Mapping) else [(own_label, result)]:
-        number = count.item() if getattr(count, "shape", None) == () else count
-        usable = isinstance(number, Real) and not isinstance(number, bool) and 0 <= float(number) < math.inf
-        if not usable or not isinstance(label, str):
+
+    own_label = _short_name(op.name).rpartition("::")[2]
+    by_label = result if isinstance(result, Mapping) else {own_label: result}
+    counts = {}
+    for label, given in by_label.items():
+        count = _as_count(given)
+        if count is None or not isinstance(label, str):
             raise HandleError(
                 f"{where} returned {result!r}; it must return a finite number that is not negative, "
                 "or a mapping of names to such numbers"
             )
-        if number:
-            counts[label] = int(number) if number == int(number) else float(number)
+        if count:
+            counts[label] = count
     return counts
+
+
+def _as_count(given: Any) -> Number | None:
+    """A Python number for a NumPy scalar or a tensor of one element too, and None for what is no count."""
+    number: Any = given.item() if getattr(given, "shape", None) == () else given
+    is_number = isinstance(number, Real) and not isinstance(number, bool)
+    if not is_number or not 0 <= float(number) < math.inf:
+        return None
+    whole = int(number)
+    return whole if number == whole else float(number)
 
 
 def ignored_scopes(graph: Graph, settings: Settings) -> set[int]:
     """The scopes that are inside a call of an ignored module, or of one that only such modules own."""
     if not settings.ignored_modules and not settings.ignored_classes:
         return set()
-    chosen = {graph.aliases[name] for name in settings.ignored_modules if name in graph.aliases}
-    chosen |= {
-        i for i, each in enumerate(graph.modules) if settings.ignored_classes.intersection(each.classes)
-    }
-    kept, pending = set(), [0]
-    while pending:
-        index = pending.pop()
-        if index not in chosen and index not in kept:
-            kept.add(index)
-            pending += graph.modules[index].children
+    counted_modules = _reachable_modules(graph, avoiding=_ignored_modules(graph, settings))
     ignored: set[int] = set()
     for index, scope in enumerate(graph.scopes):
-        if scope.module not in kept or scope.caller in ignored:
+        if scope.module not in counted_modules or scope.caller in ignored:
             ignored.add(index)
     return ignored
 
 
-def is_free(op: Op) -> bool:
-    schema = op.call.schema
-    return "view" in schema.tags or schema.name in IGNORED_OPS
+def _ignored_modules(graph: Graph, settings: Settings) -> set[int]:
+    ignored = {graph.aliases[name] for name in settings.ignored_modules if name in graph.aliases}
+    for index, module in enumerate(graph.modules):
+        if settings.ignored_classes.intersection(module.classes):
+            ignored.add(index)
+    return ignored
 
 
-def counted_kernels(graph: Graph, settings: Settings) -> Iterator[Op]:
-    """The kernels that are left once ignored ops and modules are taken out."""
-    skipped = ignored_scopes(graph, settings)
-
-    def visit(ops: Iterable[Op]) -> Iterator[Op]:
-        for op in ops:
-            if op.scope not in skipped and op.name not in settings.ignored_ops:
-                if op.children is not None:
-                    yield from visit(op.children)
-                elif not is_free(op):
-                    yield op
-
-    return visit(graph.ops)
-
-
-class Pricer:
-    """An op with a handle is counted by the handle, and one without by its kernels."""
-
-    def __init__(self, graph: Graph, settings: Settings, metric: str) -> None:
-        self._graph, self._metric = graph, metric
-        self._handles = settings.handles.get(metric, {})
-        self._ignored = settings.ignored_ops
-        self._skipped = ignored_scopes(graph, settings)
-        self._find = (lambda schema: None) if metric in settings.without_rules else metric_named(metric).find
-        self._known: dict[Call, int | None] = {}
-
-    def price(self, ops: Iterable[Op], parent: str | None = None, function: str = "") -> Iterator[Entry]:
-        for op in ops:
-            name = op.call.schema.name
-            if op.scope in self._skipped or name in self._ignored:
-                continue
-            if op.totals is not None:
-                if self._handles.get(name, True) is not None:
-                    counts = op.totals.counts.get(self._metric, {})
-                    yield Entry(op, name, counts, op.totals.unsupported.get(self._metric, 0))
-            elif name in self._handles:
-                if self._handles[name] is not None:
-                    yield Entry(op, name, call_handle(self._graph, op, self._handles[name]))
-            elif op.children is not None:
-                if name.startswith("prim::"):
-                    yield from self.price(op.children, None, name)
-                else:
-                    yield from self.price(op.children, name, function)
-            elif not is_free(op):
-                count = self._by_rule(op)
-                if count is None:
-                    yield Entry(op, function if function and name == UNSEEN_KERNEL else name, {}, 1)
-                else:
-                    operator = parent or name
-                    yield Entry(
-                        op, operator, {_LABELS.get(operator) or short_name(operator): count} if count else {}
-                    )
-
-    def _by_rule(self, op: Op) -> int | None:
-        call = op.call
-        if op.synapse is None and call in self._known:
-            return self._known[call]
-        schema = call.schema
-        rule = self._find(schema)
-        try:
-            count = None if rule is None else rule(Inputs(call, op.synapse), call.outputs)
-        except Exception as error:
-            warn(f"jitcount's {self._metric} rule for {schema.name} raised {error!r}", BrokenRuleWarning)
-            count = None
-        self._known[call] = count
-        return count
-
-
-def add_up(
-    graph: Graph, items: Iterable[tuple[int, Mapping[str, Number]]], mode: str
-) -> list[dict[str, Any]]:
-    """Labelled amounts by scope become labelled totals by module."""
-    by_scope: dict[int, dict[str, Number]] = {}
-    for scope, counts in items:
-        if counts:
-            own = by_scope.setdefault(scope, {})
-            for label, count in counts.items():
-                own[label] = own.get(label, 0) + count
-    by_module: list[dict[str, Any]] = [{} for _ in graph.modules]
-    for scope, own in by_scope.items():
-        for module in graph.ancestors(scope, mode):
-            totals = by_module[module]
-            for label, count in own.items():
-                totals[label] = totals.get(label, 0) + count
-    return by_module
-
-
-class Counts:
-    """One metric over one graph."""
-
-    def __init__(self, graph: Graph, entries: Iterable[Entry]) -> None:
-        self.graph = graph
-        self.entries = list(entries)
-        self.missing = [entry for entry in self.entries if entry.unsupported]
-        self._totals: dict[str, list[dict[str, Any]]] = {}
-        self._unsupported: dict[str, list[dict[str, Any]]] = {}
-
-    def totals(self, mode: str) -> list[dict[str, Any]]:
-        if mode not in self._totals:
-            self._totals[mode] = add_up(
-                self.graph, ((each.op.scope, each.counts) for each in self.entries), mode
-            )
-        return self._totals[mode]
-
-    def by_name(self, mode: str) -> dict[str, Any]:
-        return {
-            module.name: sum(each.values()) for module, each in zip(self.graph.modules, self.totals(mode))
-        }
-
-    def unsupported(self, mode: str) -> list[dict[str, Any]]:
-        if mode not in self._unsupported:
-            items = ((each.op.scope, {each.operator: each.unsupported}) for each in self.missing)
-            self._unsupported[mode] = add_up(self.graph, items, mode)
-        return self._unsupported[mode]
-
-    def within(self, module: str, mode: str) -> list[Entry]:
-        index = self.graph.module_index(module)
-        scopes = {
-            scope for scope in range(len(self.graph.scopes)) if index in self.graph.ancestors(scope, mode)
-        }
-        return [entry for entry in self.entries if entry.op.scope in scopes]
-
-    def by_phase(self, module: str, mode: str) -> dict[str, Any]:
-        phases: dict[str, Any] = dict.fromkeys(get_args(Phase), 0)
-        for entry in self.within(module, mode):
-            phases[entry.op.phase] += sum(entry.counts.values())
-        return phases
-
-    def describe_missing(self) -> str:
-        """Each unsupported op, how often it ran, and where first."""
-        calls: Counter[str] = Counter()
-        places: dict[str, dict[str, None]] = {}
-        for entry in self.missing:
-            calls[entry.operator] += entry.unsupported
-            places.setdefault(entry.operator, {})[self.graph.module_of(entry.op).name] = None
-        parts = []
-        for operator, count in calls.items():
-            first, *others = places[operator]
-            where = module_label(first) + f" and {len(others)} more" * bool(others)
-            parts.append(f"{operator} ({count} {'call' if count == 1 else 'calls'} in {where})")
-        return "; ".join(parts)
-
-
-def uncalled(graph: Graph, settings: Settings) -> set[str]:
-    called = {scope.module for scope in graph.scopes}
-    if settings.ancestor_mode == "owner":
-        called = {owner for module in called for owner in graph.owners(module)}
-    return {each.name for index, each in enumerate(graph.modules) if each.watched and index not in called}
+def _reachable_modules(graph: Graph, avoiding: set[int]) -> set[int]:
+    reached, pending = set(), [0]
+    while pending:
+        index = pending.pop()
+        if index not in avoiding and index not in reached:
+            reached.add(index)
+            pending += graph.modules[index].children
+    return reached

@@ -1,85 +1,145 @@
-"""What the result builders need from an analysis: its graph, its settings and its cached counts."""
+"""What every result is built from: a graph, settings, cached counts, and the one check for `strict`."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from jitcount.counting.pricing import Counts, Pricer, UnsupportedOpError, uncalled
+from jitcount.counting.counts import Counts, uncalled
+from jitcount.counting.pricing import Pricer
 from jitcount.counting.settings import Settings
 from jitcount.display.text import printable
-from jitcount.errors import NotCapturedError, warn
+from jitcount.errors import BadValueError, JitcountError, NotCapturedError, warn
+from jitcount.gaps import Gap, explain
 from jitcount.graph import Graph
 from jitcount.handles import metric_named
-from jitcount.sources import Source
 
 _NAMES_IN_A_MESSAGE = 8
+_ADVICE = "Set a handle for it with set_op_handle(), or leave it out with ignore_ops()."
+
+
+class IncompleteError(JitcountError):
+    """Under `strict`, a number would have been incomplete."""
+
+
+@dataclass(eq=False)
+class Source:
+    """Where a graph comes from; this one has it ready. Sibling analyses share their source."""
+
+    captured: Graph | None = None
+    warned: set[str] = field(default_factory=set)  # each warning is given once, whichever sibling meets it
+
+    def graph(self, activity: bool, tracer_warnings: str) -> Graph:
+        """The graph, with spike counts if `activity` is set."""
+        graph = self.captured
+        if graph is None:
+            raise JitcountError("a recording can be queried only after its `with` block has ended")
+        if activity and not graph.run.activity:
+            if graph.run.recorded:
+                remedy = "record again with `jitcount.record(..., activity=True)`"
+            else:
+                remedy = "rerun with `save(path, activity=True)`, or `jitcount run --crossbar --save FILE`"
+            raise NotCapturedError(f"spike activity was not captured; {remedy}")
+        return graph
+
+    def can_capture_activity(self) -> bool:
+        """Whether it has a model that can run for real."""
+        return False
+
+    def modules(self) -> Mapping[str, Any]:
+        """Each name of each module, with the module itself where there is one."""
+        return dict.fromkeys(self.graph(False, "none").aliases)
+
+    def name_of(self, module: object) -> str:
+        """The first name of one of the model's modules."""
+        for name, candidate in self.modules().items():
+            if candidate is module:
+                return name
+        raise BadValueError(f"this {type(module).__name__} is no part of the analysed model")
 
 
 class Queries:
+    """One source under one set of settings."""
+
     def __init__(self, source: Source, settings: Settings) -> None:
-        self.source, self.settings = source, settings
+        self.source = source
+        self.settings = settings
         self._counts: dict[str, Counts] = {}
         self._warned_about: Counts | None = None
 
     def fork(self, **changes: Any) -> Queries:
-        """The same capture under settings of its own."""
+        """The same source under a copy of the settings. No change may be one that alters prices."""
         fork = Queries(self.source, self.settings.copy(**changes))
         fork._counts = dict(self._counts)
         return fork
 
     def forget_counts(self) -> None:
+        """Call it after changing a setting that alters prices."""
         self._counts.clear()
 
     def graph(self, activity: bool = False) -> Graph:
+        """It runs the model, if that has not been done."""
         return self.source.graph(activity, self.settings.tracer_warnings)
 
     def detailed_graph(self, question: str, activity: bool = False) -> Graph:
+        """The graph, for a question that totals cannot answer."""
         graph = self.graph(activity)
         if graph.run.totals_only:
             raise NotCapturedError(f"{question} needs each op; record again without `totals_only=True`")
         return graph
 
-    def counts(self, metric: str | None = None, quiet: bool = False) -> Counts:
-        """`quiet` is for results that print their own gaps."""
+    def unchecked_counts(self, metric: str | None = None) -> Counts:
+        """The counts, by default of the analysis's own metric. The caller deals with their gaps."""
         metric = metric or self.settings.metric
         graph = self.graph(metric_named(metric).needs_activity)
         counts = self._counts.get(metric)
         if counts is None or counts.graph is not graph:
-            counts = self._counts[metric] = Counts(
-                graph, Pricer(graph, self.settings, metric).price(graph.ops)
-            )
-        if self.settings.strict and (reasons := self.gaps(counts, metric)):
-            raise UnsupportedOpError(f"strict: {' '.join(reasons)}")
-        if not quiet and counts is not self._warned_about:
-            self._warned_about = counts
-            self._warn(counts, metric)
+            entries = Pricer(graph, self.settings, metric).price(graph.ops)
+            counts = self._counts[metric] = Counts(graph, metric, entries)
         return counts
 
-    def gaps(self, counts: Counts, metric: str) -> list[str]:
-        """Why this metric's total is incomplete."""
-        reasons = [f"Every count is incomplete: {gap}." for gap in counts.graph.run.gaps]
-        if counts.missing:
-            reasons.append(f"The {metric} count is incomplete: unsupported op {counts.describe_missing()}.")
-        return reasons
+    def counts(self, metric: str | None = None) -> Counts:
+        """For a result that shows its gaps itself."""
+        counts = self.unchecked_counts(metric)
+        self.check_strict(counts.gaps)
+        return counts
+
+    def check_strict(self, gaps: Sequence[Gap], doubts: Sequence[str] = ()) -> None:
+        """Under `strict`, raises if there is any gap, or any doubt that a model applies."""
+        if self.settings.strict and (gaps or doubts):
+            raise IncompleteError(f"strict: {' '.join([*explain(gaps), *doubts])}")
+
+    def warn_about(self, counts: Counts) -> None:
+        """For an answer that is a bare number, and so cannot show what it leaves out."""
+        if counts is not self._warned_about:
+            self._warned_about = counts
+            self.warn_of_gaps(counts.gaps)
+            if note := self.uncalled_note(counts.graph):
+                self._warn_once(note)
+
+    def warn_of_gaps(self, gaps: Sequence[Gap]) -> None:
+        """One warning for all of them, unless the user has turned that off."""
+        if gaps and self.settings.warn_unsupported:
+            sentences = explain(gaps)
+            if any(gap.kind == "unsupported" for gap in gaps):
+                sentences.append(_ADVICE)
+            self._warn_once(" ".join(sentences))
 
     def uncalled_note(self, graph: Graph) -> str | None:
-        names = sorted(uncalled(graph, self.settings))
+        """Names the modules that were never called, unless the user has turned that off."""
+        names = sorted(uncalled(graph, self.settings.ancestor_mode))
         if not names or not self.settings.warn_uncalled:
             return None
         listed = ", ".join(names[:_NAMES_IN_A_MESSAGE])
-        more = f" and {len(names) - _NAMES_IN_A_MESSAGE} more" if len(names) > _NAMES_IN_A_MESSAGE else ""
+        if len(names) > _NAMES_IN_A_MESSAGE:
+            listed += f" and {len(names) - _NAMES_IN_A_MESSAGE} more"
         return (
-            f"Modules never called: {listed}{more}. If their work ran through forward() or a fused kernel, "
+            f"Modules never called: {listed}. If their work ran through forward() or a fused kernel, "
             "it is counted in the module that ran it."
         )
 
-    def _warn(self, counts: Counts, metric: str) -> None:
-        gaps = self.gaps(counts, metric) if self.settings.warn_unsupported else []
-        advice = " Set a handle for it with set_op_handle(), or leave it out with ignore_ops()."
-        messages = [" ".join(gaps) + (advice if counts.missing else "")] if gaps else []
-        if note := self.uncalled_note(counts.graph):
-            messages.append(note)
-        for message in messages:
-            if message not in self.source.warned:
-                self.source.warned.add(message)
-                warn(printable(message))
+    def _warn_once(self, message: str) -> None:
+        if message not in self.source.warned:
+            self.source.warned.add(message)
+            warn(printable(message))

@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-ANCESTOR_MODES = ("owner", "caller")
-TRACER_WARNINGS = ("all", "no_tracer_warning", "none")
+from jitcount.graph import AncestorMode, Number, Op
+from jitcount.handles import Handle
+
+TracerWarnings = Literal["all", "no_tracer_warning", "none"]
+
+ANCESTOR_MODES: tuple[AncestorMode, ...] = get_args(AncestorMode)
+TRACER_WARNINGS: tuple[TracerWarnings, ...] = get_args(TracerWarnings)
+
+
+class SavedCounts(dict[Op, dict[str, Number]]):
+    """Stands in for a custom handle in a loaded analysis: what it returned for each op."""
 
 
 class Settings(Struct):
+    """The choices that turn a graph into counts."""
+
     metric: str = "flops"
-    ancestor_mode: Literal["owner", "caller"] = "owner"
+    ancestor_mode: AncestorMode = "owner"
     strict: bool = False
     ignored_ops: frozenset[str] = frozenset()
     ignored_modules: frozenset[str] = frozenset()
@@ -21,9 +32,16 @@ class Settings(Struct):
     without_rules: frozenset[str] = frozenset()  # metrics whose built-in rules were cleared
     warn_unsupported: bool = True
     warn_uncalled: bool = True
-    tracer_warnings: Literal["all", "no_tracer_warning", "none"] = "no_tracer_warning"
+    tracer_warnings: TracerWarnings = "no_tracer_warning"
     # By metric and operator: a handle, or None to ignore the op.
-    handles: dict[str, dict[str, Any]] = field(default_factory=dict)
+    handles: dict[str, dict[str, Handle | SavedCounts | None]] = field(default_factory=dict)
 
     def copy(self, **changes: Any) -> Settings:
-        return replace(self, handles={metric: dict(each) for metric, each in self.handles.items()}, **changes)
+        """One whose handles can change without changing these."""
+        handles = {metric: dict(by_operator) for metric, by_operator in self.handles.items()}
+        return replace(self, handles=handles, **changes)
+
+    def has_saved_counts(self) -> bool:
+        """Whether a handle came from a file, and so fits only that file's graph."""
+        handles = (handle for by_operator in self.handles.values() for handle in by_operator.values())
+        return any(isinstance(handle, SavedCounts) for handle in handles)

@@ -4,30 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from jitcount.counting.counts import add_into
 from jitcount.counting.pricing import Pricer
 from jitcount.counting.settings import Settings
 from jitcount.graph import Call, Graph, Op, Phase, Schema, Totals
 
 
-class Folder:
+class RunningTotals:
+    """The counts so far, for each operator in each scope and phase."""
+
     def __init__(self, metrics: Iterable[str]) -> None:
         self._metrics = list(metrics)
         self._totals: dict[tuple[str, int, Phase], Totals] = {}
 
-    def fold(self, graph: Graph, settings: Settings) -> None:
+    def add(self, graph: Graph, settings: Settings) -> None:
+        """Prices the graph's ops, and keeps none of them."""
         for metric in self._metrics:
             for entry in Pricer(graph, settings, metric).price(graph.ops):
-                op, counts, unsupported = entry.op, entry.counts, entry.unsupported
-                if counts or unsupported:
-                    folded = self._totals.setdefault((entry.operator, op.scope, op.phase), Totals())
-                    totals = folded.counts.setdefault(metric, {})
-                    for label, count in counts.items():
-                        totals[label] = totals.get(label, 0) + count
-                    if unsupported:
-                        folded.unsupported[metric] = folded.unsupported.get(metric, 0) + unsupported
+                if not entry.counts and not entry.unsupported:
+                    continue
+                totals = self._totals.setdefault((entry.operator, entry.op.scope, entry.op.phase), Totals())
+                add_into(totals.counts.setdefault(metric, {}), entry.counts)
+                if entry.unsupported:
+                    add_into(totals.unsupported, {metric: entry.unsupported})
 
     def ops(self) -> list[Op]:
+        """The totals, as ops that stand in for all that was added."""
         return [
-            Op(Call(Schema(operator), (), ()), scope, phase, totals=folded)
-            for (operator, scope, phase), folded in self._totals.items()
+            Op(Call(Schema(operator), (), ()), scope, phase, totals=totals)
+            for (operator, scope, phase), totals in self._totals.items()
         ]

@@ -1,4 +1,8 @@
-"""One table of raw values, and every form that it can be written in."""
+"""One table of raw values, and every form that it can be written in.
+
+A result only fills a `Table`. Marks, footnotes and the `incomplete` field of exports all follow here from
+its gaps, so no result can forget one of them.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +10,21 @@ import csv
 import html
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
 from jitcount.display import text
+from jitcount.gaps import Gap, briefly, footnotes, marked
 
-INCOMPLETE = "*"
-_BLANK = "\u2800"  # holds an indent's place, since tabulate strips white space
+Escape = Callable[[str], str]
+Record = dict[str, Any]
+
 _FORMATS: dict[str, Callable[[Any], str]] = {
     "text": str,
+    "module": text.module_name,
     "integer": "{:,}".format,
     "count": text.format_count,
     "bytes": text.format_bytes,
@@ -30,138 +37,166 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
 
 
 class Column(NamedTuple):
-    key: str
-    title: str
-    kind: str = "text"
+    """One column of a table."""
+
+    key: str  # in exports
+    title: str  # in print
+    kind: str = "text"  # how its values are written
+
+    @property
+    def is_text(self) -> bool:
+        """Text is aligned left, and numbers right."""
+        return self.kind in ("text", "module")
 
 
-MODULE = Column("module", "module")
-
-
-def metric_column(key: str, title: str, unit: text.Unit) -> Column:
-    return Column(key, title, unit.kind)
+MODULE = Column("module", "module", "module")
 
 
 @dataclass
 class Row:
-    values: dict[str, Any]
+    """One row of a table. Each dict is by the key of a column."""
+
+    values: Record
     indent: int = 0
     shown: dict[str, str] = field(default_factory=dict)  # text to print in place of a value
-    incomplete: dict[str, str] = field(default_factory=dict)  # by column: why its number is too low
+    gaps: dict[str, Sequence[Gap]] = field(default_factory=dict)  # why a number is too low
 
 
 class Tabular:
     """A result that prints as a table, shows as one in a notebook, and exports."""
 
-    def _table(self, for_export: bool = False) -> Table:
+    def as_table(self, for_export: bool = False) -> Table:
+        """What each result implements. An export has all rows, where print may have a selection."""
         raise NotImplementedError
 
     def __str__(self) -> str:
-        table = self._table()
-        lines = [*map(text.printable, table.heading)]
-        if table.rows:
-            lines += [""] * bool(lines) + [table.render("simple", text.printable, "  ")]
-        if table.notes:
-            lines += ["", *map(text.printable, table.notes)]
-        return "\n".join(lines)
+        table = self.as_table()
+        heading = "\n".join(map(text.printable, table.heading))
+        body = table.render("simple", text.printable, "  ") if table.rows else ""
+        notes = "\n".join(map(text.printable, table.all_notes()))
+        return "\n\n".join(part for part in (heading, body, notes) if part)
 
     def __repr__(self) -> str:
         return str(self)
 
     def _repr_html_(self) -> str:
-        table = self._table()
-        heading, notes = (
-            "".join(f"<p>{html.escape(text.printable(line))}</p>" for line in lines)
-            for lines in (table.heading, table.notes)
-        )
-        return heading + table.render("html", text.printable, "\u2003") + notes
+        table = self.as_table()
+        body = table.render("html", text.printable, "\N{EM SPACE}")
+        return _paragraphs(table.heading) + body + _paragraphs(table.all_notes())
 
     def to_markdown(self) -> str:
-        table = self._table()
-        heading, notes = (map(text.for_markdown, lines) for lines in (table.heading, table.notes))
+        """The printed table, with its heading and notes."""
+        table = self.as_table()
+        heading = map(text.for_markdown, table.heading)
+        notes = map(text.for_markdown, table.all_notes())
         return "\n\n".join([*heading, table.render("pipe", text.for_markdown, ""), *notes]) + "\n"
 
     def to_latex(self) -> str:
         """A `tabular` in the style of booktabs. Its notes are its last rows."""
-        table = self._table()
+        table = self.as_table()
         header, *body = (" & ".join(cells) + r" \\" for cells in table.cells(text.for_latex, r"\quad{}"))
-        notes = [
-            rf"\multicolumn{{{len(table.columns)}}}{{p{{0.9\linewidth}}}}"
-            rf"{{\footnotesize {text.for_latex(note)}}} \\"
-            for note in table.notes
-        ]
-        alignment = "".join("l" if column.kind == "text" else "r" for column in table.columns)
+        across = rf"\multicolumn{{{len(table.columns)}}}{{p{{0.9\linewidth}}}}"
+        notes = [rf"{across}{{\footnotesize {text.for_latex(note)}}} \\" for note in table.all_notes()]
+        alignment = "".join("l" if column.is_text else "r" for column in table.columns)
         lines = [r"\toprule", header, r"\midrule", *body, r"\bottomrule", *notes]
         return "\n".join([rf"\begin{{tabular}}{{{alignment}}}", *lines, r"\end{tabular}", ""])
 
-    def to_records(self) -> list[dict[str, Any]]:
+    def to_records(self) -> list[Record]:
         """One dict of exact values a row, as `pandas.DataFrame` takes them."""
-        return self._table(for_export=True).records()
+        return self.as_table(for_export=True).records()
 
     def to_csv(self) -> str:
-        table, out = self._table(for_export=True), io.StringIO()
+        """The records under a header. No cell can be taken for a formula."""
+        table = self.as_table(for_export=True)
+        out = io.StringIO()
         writer = csv.writer(out, lineterminator="\n")
         writer.writerow([*(column.key for column in table.columns), "incomplete"])
         for record in table.records():
-            writer.writerow(text.for_csv(each) if isinstance(each, str) else each for each in record.values())
+            writer.writerow(text.for_csv(cell) if isinstance(cell, str) else cell for cell in record.values())
         return out.getvalue()
 
     def to_json(self) -> str:
-        table = self._table(for_export=True)
-        return (
-            json.dumps({"heading": table.heading, "rows": table.records(), "notes": table.notes}, indent=1)
-            + "\n"
-        )
+        """An object of the `heading`, the records as `rows`, and the `notes`."""
+        table = self.as_table(for_export=True)
+        content = {"heading": table.heading, "rows": table.records(), "notes": table.all_notes()}
+        return json.dumps(content, indent=1) + "\n"
+
+
+def _paragraphs(lines: list[str]) -> str:
+    return "".join(f"<p>{html.escape(text.printable(line))}</p>" for line in lines)
 
 
 @dataclass(repr=False)
 class Table(Tabular):
+    """Rows of raw values. Iterating gives each row as a dict."""
+
     columns: list[Column]
     rows: list[Row]
     heading: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    gaps: Sequence[Gap] = ()  # of the whole result
 
-    def _table(self, for_export: bool = False) -> Table:
+    def as_table(self, for_export: bool = False) -> Table:
+        """Itself."""
         return self
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return iter(self.records())
+    def __iter__(self) -> Iterator[Record]:
+        return iter(self.records() if self.rows else ())
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def records(self) -> list[dict[str, Any]]:
-        return [
-            {
-                **{column.key: row.values.get(column.key) for column in self.columns},
-                "incomplete": "; ".join(f"{key}: {why}" for key, why in row.incomplete.items()),
-            }
-            for row in self.rows
-        ]
+    def all_notes(self) -> list[str]:
+        """What stands below the table: why it is incomplete, and then the other notes."""
+        return footnotes(self.gaps) + self.notes
 
-    def cells(self, escape: Callable[[str], str], indent: str) -> list[list[str]]:
+    def records(self) -> list[Record]:
+        """The rows' values, each with the reasons why they are incomplete.
+
+        Records have no footnotes. So a gap that is in no row's own numbers stands in every row, as one of
+        the total, and if there is no row it gets an empty one.
+        """
+        in_rows = {gap.brief() for row in self.rows for gaps in row.gaps.values() for gap in gaps}
+        elsewhere = [gap for gap in self.gaps if gap.brief() not in in_rows]
+        rows = [Row({})] if elsewhere and not self.rows else self.rows
+        records = []
+        for row in rows:
+            record = {column.key: row.values.get(column.key) for column in self.columns}
+            reasons = [f"{key}: {briefly(gaps)}" for key, gaps in row.gaps.items() if gaps]
+            if elsewhere:
+                reasons.append(f"total: {briefly(elsewhere)}")
+            record["incomplete"] = "; ".join(reasons)
+            records.append(record)
+        return records
+
+    def cells(self, escape: Escape, indent: str) -> list[list[str]]:
         """The header and then each row, as text."""
+        lines = [[escape(column.title) for column in self.columns]]
+        for row in self.rows:
+            first, *others = (escape(_cell(row, column)) for column in self.columns)
+            lines.append([indent * row.indent + first, *others])
+        return lines
 
-        def cell(row: Row, column: Column) -> str:
-            value = row.values.get(column.key)
-            if column.key in row.shown:
-                return escape(row.shown[column.key])
-            shown = "" if value is None else _FORMATS[column.kind](value)
-            if column is MODULE and value == "":
-                shown = "(model)"
-            return escape(shown + INCOMPLETE * (column.key in row.incomplete))
-
-        body = [[cell(row, column) for column in self.columns] for row in self.rows]
-        for row, cells in zip(self.rows, body):
-            cells[0] = indent * row.indent + cells[0]
-        return [[escape(column.title) for column in self.columns], *body]
-
-    def render(self, style: str, escape: Callable[[str], str], indent: str) -> str:
-        header, *body = self.cells(escape, _BLANK * len(indent))
-        alignment = ["left" if column.kind == "text" else "right" for column in self.columns]
-        table = tabulate(body, header, style, colalign=alignment if body else None, disable_numparse=True)
-        return table.replace(_BLANK, indent[:1])
+    def render(self, style: str, escape: Escape, indent: str) -> str:
+        """In one of tabulate's styles."""
+        header, *body = self.cells(escape, indent)
+        alignment = ["left" if column.is_text else "right" for column in self.columns]
+        return tabulate(
+            body,
+            header,
+            style,
+            colalign=alignment if body else None,
+            disable_numparse=True,
+            preserve_whitespace=True,
+        )
 
 
-def footnotes(gaps: list[str]) -> list[str]:
-    return [f"{INCOMPLETE} {gap}" for gap in gaps]
+def _cell(row: Row, column: Column) -> str:
+    value = row.values.get(column.key)
+    if column.key in row.shown:
+        shown = row.shown[column.key]
+    elif value is None:
+        return ""
+    else:
+        shown = _FORMATS[column.kind](value)
+    return marked(shown, row.gaps.get(column.key, ()))

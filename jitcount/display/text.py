@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jitcount.errors import BadValueError, check_amount
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgt])(i?))?(?:b|bytes?)?")
+_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -24,27 +25,39 @@ _LATEX = {
 
 
 def _scaled(value: float, base: int, units: list[str], digits: int) -> str:
+    """In the largest of the units, each `base` times the last, that leaves at least 1."""
     power = 0
     while abs(value) >= base and power < len(units) - 1:
-        value, power = value / base, power + 1
-    exact = power == 0 and value == int(value)
-    return f"{int(value) if exact else f'{value:.{digits}f}'} {units[power]}".rstrip()
+        value /= base
+        power += 1
+    is_exact = power == 0 and value == int(value)
+    number = str(int(value)) if is_exact else f"{value:.{digits}f}"
+    return f"{number} {units[power]}".rstrip()
 
 
 def format_count(count: float, unit: str = "") -> str:
+    """In powers of 1000: "4.089 G"."""
     return _scaled(count, 1000, [prefix + unit for prefix in ("", "K", "M", "G", "T", "P", "E")], 3)
 
 
 def format_bytes(nbytes: float) -> str:
+    """In powers of 1024: "9.95 MiB"."""
     return _scaled(nbytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"], 2)
 
 
 def format_energy(picojoules: float) -> str:
+    """From pJ up to J."""
     return _scaled(picojoules, 1000, ["pJ", "nJ", "µJ", "mJ", "J"], 3)
 
 
 def format_seconds(seconds: float) -> str:
+    """From ns up to s."""
     return _scaled(seconds * 1e9, 1000, ["ns", "µs", "ms", "s"], 2)
+
+
+def module_name(name: str) -> str:
+    """The root's name is empty, which would leave a hole in a table."""
+    return name or "(model)"
 
 
 class Unit(NamedTuple):
@@ -74,7 +87,7 @@ class Unit(NamedTuple):
 BYTES = Unit("bytes")
 
 
-def parse_size(size: Any, what: str = "the budget") -> int:
+def parse_size(size: float | str, what: str = "the budget") -> int:
     """Bytes from a number, or from text such as "2GiB" or "500 MB"."""
     if not isinstance(size, str):
         return int(check_amount(what, size))
@@ -82,7 +95,8 @@ def parse_size(size: Any, what: str = "the budget") -> int:
     if match is None:
         raise BadValueError(f"{what} must be a size such as 2GiB, 500MB or 1048576, not {size!r}")
     number, prefix, binary = match.groups()
-    return int(check_amount(what, float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " ")))
+    base = 1024 if binary else 1000
+    return int(check_amount(what, float(number) * base ** _POWERS.get(prefix, 0)))
 
 
 def printable(text: str) -> str:
@@ -99,9 +113,11 @@ def for_csv(text: str) -> str:
 
 
 def for_markdown(text: str) -> str:
+    """Escapes all markup. An underscore within a word is none."""
     escaped = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
 def for_latex(text: str) -> str:
+    """Escapes all markup, and spells out the symbols that our own tables use."""
     return "".join(_LATEX.get(character, character) for character in printable(text))

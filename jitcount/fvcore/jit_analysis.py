@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from jitcount.counting.pricing import add_up
+from jitcount.counting.counts import add_up
 from jitcount.counting.settings import ANCESTOR_MODES, TRACER_WARNINGS
 from jitcount.errors import ModelError
 from jitcount.fvcore.jit_handles import Handle

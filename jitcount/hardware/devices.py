@@ -11,16 +11,13 @@ from jitcount.errors import BadValueError, check_amount, check_name
 _TERA = 1e12
 # Dense rates in TFLOP/s and bandwidth in TB/s. docs/roofline.md gives the sources.
 _A100 = {"float64": 19.5, "float32": 19.5, "float16": 312, "bfloat16": 312, "int8": 624}
-_H100 = {"float64": 67, "float32": 67, "float16": 989.5, "bfloat16": 989.5, "float8": 1979, "int8": 1979}
+_H100_SXM = {"float64": 67, "float32": 67, "float16": 989.5, "bfloat16": 989.5, "float8": 1979, "int8": 1979}
+_H100_PCIE = {"float64": 51, "float32": 51, "float16": 756.5, "bfloat16": 756.5, "float8": 1513, "int8": 1513}
 _PRESETS = {
     "a100-40gb": ("A100 SXM 40 GB", _A100, 1.555),
     "a100-80gb": ("A100 SXM 80 GB", _A100, 2.039),
-    "h100-sxm": ("H100 SXM", _H100, 3.35),
-    "h100-pcie": (
-        "H100 PCIe",
-        {"float64": 51, "float32": 51, "float16": 756.5, "bfloat16": 756.5, "float8": 1513, "int8": 1513},
-        2.0,
-    ),
+    "h100-sxm": ("H100 SXM", _H100_SXM, 3.35),
+    "h100-pcie": ("H100 PCIe", _H100_PCIE, 2.0),
 }
 PRESET_NAMES = tuple(_PRESETS)
 ANY_DTYPE = "any"
@@ -28,9 +25,15 @@ ANY_DTYPE = "any"
 
 @dataclass(frozen=True)
 class Device:
-    """`peak_flops` is FLOP/s, as one number or by dtype; `bandwidth` is bytes a second."""
+    """`peak_flops` is FLOP/s, as one number or by dtype; `bandwidth` is bytes a second.
 
-    peak_flops: Any
+    >>> Device({"float32": 20e12, "bfloat16": 300e12}, bandwidth=1e12).peak_flops["float32"]
+    20000000000000.0
+    >>> Device.preset("h100-sxm").name
+    'H100 SXM'
+    """
+
+    peak_flops: Any  # once it is made, a dict by the dtype's name
     bandwidth: float
     name: str = "your device"
 
@@ -58,6 +61,21 @@ class Device:
 
         return cls(*measure(device), name=f"this machine's {device}, as measured")
 
-    def _rate(self, dtype: str) -> float | None:
-        kin = "float8" if dtype.startswith("float8") else "int8" if dtype.endswith("int8") else dtype
-        return next((self.peak_flops[key] for key in (dtype, kin, ANY_DTYPE) if key in self.peak_flops), None)
+
+def as_device(device: Device | str) -> Device:
+    """A `Device` as it is, or the preset of that name."""
+    return device if isinstance(device, Device) else Device.preset(device)
+
+
+def rate_for(device: Device, dtype: str) -> float | None:
+    """The device's FLOP/s for a dtype's name, or None if it has no such rate."""
+    if dtype.startswith("float8"):
+        family = "float8"
+    elif dtype.endswith("int8"):
+        family = "int8"
+    else:
+        family = dtype
+    for key in (dtype, family, ANY_DTYPE):
+        if key in device.peak_flops:
+            return device.peak_flops[key]
+    return None

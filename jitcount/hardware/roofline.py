@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
-from jitcount.counting.pricing import add_up
+from jitcount.counting.counts import Amounts, add_up
 from jitcount.counting.queries import Queries
-from jitcount.display.table import MODULE, Column, Row, Table, Tabular, footnotes
+from jitcount.counting.work import Work, side_by_side
+from jitcount.display import plots
+from jitcount.display.table import MODULE, Column, Row, Table, Tabular
 from jitcount.display.text import format_count, format_seconds
-from jitcount.graph import Op, walk
-from jitcount.hardware.devices import Device
+from jitcount.gaps import explain, marked
+from jitcount.graph import Op
+from jitcount.hardware.devices import Device, rate_for
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _PRINTED_DEPTH = 2
 
 
 @dataclass(frozen=True)
 class ModuleRoofline:
+    """One module's place under the roof."""
+
     flops: int
     bytes: int
     min_seconds: float  # a lower bound: each kernel at the slower of peak rate and peak bandwidth
@@ -28,103 +36,133 @@ class ModuleRoofline:
         return self.flops / self.bytes if self.bytes else 0.0
 
 
-def _dtype(op: Op) -> str:
-    tensors = (op.call.input_tensors() or op.call.output_tensors())[:3]
-    floats = [tensor for tensor in tensors if "float" in tensor.dtype_name]
-    # The widest operand would be a bias or a scale; the factors decide which units do the work.
-    return min(floats or tensors, key=lambda tensor: tensor.itemsize).dtype_name if tensors else "float32"
-
-
 class Roofline(Tabular):
-    def __init__(self, queries: Queries, device: Device) -> None:
-        graph = queries.detailed_graph("the roofline")
-        counts = {metric: queries.counts(metric, quiet=True) for metric in ("flops", "memory")}
-        # An op that has a custom handle counts as one kernel.
-        entries = [(metric, entry) for metric, each in counts.items() for entry in each.entries]
-        unit_of = {inner: entry.op for _, entry in entries for inner in walk(entry.op.children or ())}
-        work: dict[Op, dict[str, Any]] = {}
-        for metric, entry in entries:
-            amounts = work.setdefault(unit_of.get(entry.op, entry.op), {"flops": 0, "memory": 0})
-            amounts[metric] += sum(entry.counts.values())
-        unrated = set()
-        for op, amounts in work.items():
-            rate = device._rate(_dtype(op))
-            if rate is None and amounts["flops"]:
-                unrated.add(_dtype(op))
-            computing = amounts["flops"] / (rate or max(device.peak_flops.values()))
-            moving = amounts["memory"] / device.bandwidth
-            amounts["computing" if computing > moving else "moving"] = max(computing, moving)
+    """A run on one `device`: `modules[name]` for each module, and `warnings`."""
 
-        mode = queries.settings.ancestor_mode
+    def __init__(self, queries: Queries, device: Device) -> None:
+        graph, mode = queries.detailed_graph("the roofline"), queries.settings.ancestor_mode
+        flops, memory = queries.counts("flops"), queries.counts("memory")
+        work = side_by_side([flops, memory])
+        by_module = add_up(graph, [(each.op.scope, _cost(each, device)) for each in work], mode)
+
         self.device = device
-        self.modules: dict[str, ModuleRoofline] = {}
-        self._depths, self._incomplete = {}, {}
-        for index, each in enumerate(
-            add_up(graph, ((op.scope, amounts) for op, amounts in work.items()), mode)
-        ):
-            name, computing, moving = (
-                graph.modules[index].name,
-                each.get("computing", 0.0),
-                each.get("moving", 0.0),
-            )
-            bound = "compute" if computing > moving else "memory"
-            self.modules[name] = ModuleRoofline(
-                each.get("flops", 0), each.get("memory", 0), computing + moving, bound
-            )
-            self._depths[name] = len(graph.owners(index)) - 1
-            self._incomplete[name] = ", ".join(
-                op for c in counts.values() for op in c.unsupported(mode)[index]
-            )
-        parents = {
-            graph.modules[each.parent].name for each in graph.modules[1:] if self.modules[each.name].flops
-        }
-        self._leaves = [
-            name for name, each in self.modules.items() if name not in parents and each.flops and each.bytes
-        ]
-        self._gaps = list(
-            dict.fromkeys(gap for key, each in counts.items() for gap in queries.gaps(each, key))
-        )
-        self.warnings = self._gaps + [
-            f"The device has no rate for {dtype}; its highest rate is used, so the bound is loose."
-            for dtype in sorted(unrated)
-        ]
-        busiest = max(work, key=lambda op: work[op]["flops"], default=None)
-        self._roof = (busiest and device._rate(_dtype(busiest))) or max(device.peak_flops.values())
+        self.modules = {module.name: _module_roofline(cost) for module, cost in zip(graph.modules, by_module)}
+        self.gaps = list(dict.fromkeys(flops.gaps + memory.gaps))
+        self.remarks = _missing_rates(work, device)
+        self.roof = _roof(work, device)  # FLOP/s
+        self._modules = graph.modules
+        self._depths = [len(graph.owners(index)) - 1 for index in range(len(graph.modules))]
+        self._cell_gaps = []
+        for index in range(len(graph.modules)):
+            of_flops, of_bytes = flops.gaps_in(index, mode), memory.gaps_in(index, mode)
+            self._cell_gaps.append({"flops": of_flops, "bytes": of_bytes, "min_seconds": of_flops + of_bytes})
 
     @property
     def min_seconds(self) -> float:
         """A lower bound on the whole run's time, and no prediction of it."""
         return self.modules[""].min_seconds
 
-    def plot(self, ax: Any = None) -> Any:
-        from jitcount.display.plots import plot_roofline
+    @property
+    def warnings(self) -> list[str]:
+        """Why the bound is incomplete or loose."""
+        return explain(self.gaps) + self.remarks
 
-        return plot_roofline(self, ax)
+    def points(self) -> dict[str, ModuleRoofline]:
+        """The modules to draw: those that do work, and have no child that does."""
+        parents = {
+            self._modules[each.parent].name for each in self._modules[1:] if self.modules[each.name].flops
+        }
+        return {
+            name: each
+            for name, each in self.modules.items()
+            if name not in parents and each.flops and each.bytes
+        }
 
-    def _table(self, for_export: bool = False) -> Table:
-        columns = [
-            MODULE,
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """The roof, and under it a point for each module at the ends of the tree."""
+        ax = plots.axes_for(f"Roofline on {self.device.name}", self.gaps, ax)
+        points = self.points().values()
+        ridge = self.roof / self.device.bandwidth
+        intensities = [ridge, *(point.intensity for point in points)]
+        corners = [min(intensities) / 2, ridge, max(intensities) * 2]
+        ax.loglog(corners, [min(self.roof, x * self.device.bandwidth) for x in corners], "k-", label="roof")
+        for bound in ("memory", "compute"):
+            alike = [point for point in points if point.bound == bound]
+            if alike:
+                rates = [point.flops / point.min_seconds for point in alike]
+                ax.scatter(
+                    [point.intensity for point in alike], rates, alpha=0.6, label=f"{bound}-bound modules"
+                )
+        ax.set(xlabel="FLOPs a byte", ylabel="FLOP/s, at most")
+        ax.legend()
+        return ax
+
+    def as_table(self, for_export: bool = False) -> Table:
+        """A row for each module that takes any time."""
+        numbers = [
             Column("flops", "FLOPs", "count"),
             Column("bytes", "memory", "bytes"),
             Column("intensity", "FLOPs/byte", "ratio"),
             Column("bound", "bound by"),
             Column("min_seconds", "time, at least", "seconds"),
         ]
-        rows = [
-            Row(
-                {"module": name, **{column.key: getattr(each, column.key) for column in columns[1:]}},
-                self._depths[name],
-                incomplete={"min_seconds": f"unsupported op {self._incomplete[name]}"}
-                if self._incomplete[name]
-                else {},
-            )
-            for name, each in self.modules.items()
-            if (not name or each.min_seconds) and (for_export or self._depths[name] <= _PRINTED_DEPTH)
-        ]
+        rows = []
+        for (name, module), depth, gaps in zip(self.modules.items(), self._depths, self._cell_gaps):
+            if name and not module.min_seconds:
+                continue
+            if for_export or depth <= _PRINTED_DEPTH:
+                values = {column.key: getattr(module, column.key) for column in numbers}
+                rows.append(Row({"module": name, **values}, depth, gaps=dict(gaps)))
+        roof, bandwidth = format_count(self.roof, "FLOP/s"), format_count(self.device.bandwidth, "B/s")
+        time = marked(format_seconds(self.min_seconds), self.gaps)
         heading = [
-            f"Roofline on {self.device.name}: {format_count(self._roof, 'FLOP/s')}, "
-            f"{format_count(self.device.bandwidth, 'B/s')}",
-            f"Lower bound on time: {format_seconds(self.min_seconds)}, summed kernel by kernel. "
-            "It is no prediction.",
+            f"Roofline on {self.device.name}: {roof}, {bandwidth}",
+            f"Lower bound on time: {time}, summed kernel by kernel. It is no prediction.",
         ]
-        return Table(columns, rows, heading, footnotes(self._gaps) + self.warnings[len(self._gaps) :])
+        return Table([MODULE, *numbers], rows, heading, self.remarks, self.gaps)
+
+
+def _dtype(op: Op) -> str:
+    """The dtype that the op computes in."""
+    tensors = (op.call.input_tensors() or op.call.output_tensors())[:3]
+    if not tensors:
+        return "float32"
+    floats = [tensor for tensor in tensors if "float" in tensor.dtype_name]
+    # The widest operand would be a bias or a scale; the factors decide which units do the work.
+    return min(floats or tensors, key=lambda tensor: tensor.itemsize).dtype_name
+
+
+def _rate(op: Op, device: Device) -> float:
+    return rate_for(device, _dtype(op)) or max(device.peak_flops.values())
+
+
+def _cost(work: Work, device: Device) -> Amounts:
+    """Its FLOPs and bytes, and its time under the label of what limits it."""
+    flops, nbytes = work.amount("flops"), work.amount("memory")
+    computing = flops / _rate(work.op, device)
+    moving = nbytes / device.bandwidth
+    if computing > moving:
+        return {"flops": flops, "bytes": nbytes, "computing": computing}
+    return {"flops": flops, "bytes": nbytes, "moving": moving}
+
+
+def _module_roofline(cost: Amounts) -> ModuleRoofline:
+    computing, moving = cost.get("computing", 0.0), cost.get("moving", 0.0)
+    bound = "compute" if computing > moving else "memory"
+    return ModuleRoofline(cost.get("flops", 0), cost.get("bytes", 0), computing + moving, bound)
+
+
+def _roof(work: list[Work], device: Device) -> float:
+    """One rate to draw, though each dtype has its own: that of the op with the most FLOPs."""
+    if not work:
+        return max(device.peak_flops.values())
+    return _rate(max(work, key=lambda each: each.amount("flops")).op, device)
+
+
+def _missing_rates(work: list[Work], device: Device) -> list[str]:
+    dtypes = {_dtype(each.op) for each in work if each.amount("flops")}
+    return [
+        f"The device has no rate for {dtype}; its highest rate is used, so the bound is loose."
+        for dtype in sorted(dtypes)
+        if rate_for(device, dtype) is None
+    ]

@@ -2,120 +2,140 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
-from jitcount.counting.pricing import UnsupportedOpError, add_up, counted_kernels
+from jitcount.counting.counts import Amounts
 from jitcount.counting.queries import Queries
-from jitcount.display.table import MODULE, Column, Row, Table, Tabular, footnotes
+from jitcount.counting.work import Work, contractions_in
+from jitcount.display.table import MODULE, Column, Row, Table
 from jitcount.display.text import format_count, format_energy
-from jitcount.errors import BadValueError, check_amount, check_name, module_label
-from jitcount.graph import Inputs, Op
-from jitcount.handles import macs
-from jitcount.hardware.crossbar import add
+from jitcount.errors import check_amount, check_name
+from jitcount.gaps import marked
+from jitcount.graph import Activity
+from jitcount.hardware.energy import Energy, Ledger
 
 CONVENTIONS = ("spikes", "neurobench")
-_KINDS = ("accumulates", "macs")
+# For 45 nm and FP32.
+ACCUMULATE_PJ = 0.9
+MAC_PJ = 4.6
 
 
 @dataclass(frozen=True, repr=False)
-class SynapticEnergy(Tabular):
-    """Results under one convention and one pair of prices add with `+`."""
+class SynapticEnergy(Energy):
+    """Accumulates and MACs, each at one price. Results under one convention and one pair of prices add."""
+
+    TERMS = ("convention", "accumulate_pj", "mac_pj")
+    UNLIKE = "synaptic energies under different conventions or prices"
 
     convention: str
     accumulate_pj: float
     mac_pj: float
-    warnings: list[str]
-    _gaps: list[str]
-    _counts: dict[str, dict[str, int]]
 
     @property
     def accumulates(self) -> int:
-        return self._counts[""]["accumulates"]
+        """Of the layers whose input is spiking."""
+        return self._counts("")["accumulates"]
 
     @property
     def macs(self) -> int:
-        return self._counts[""]["macs"]
+        """Of the other layers."""
+        return self._counts("")["macs"]
 
     @property
     def energy_pj(self) -> float:
-        return self._energy(self._counts[""])
-
-    def _energy(self, counts: dict[str, int]) -> float:
-        return counts["accumulates"] * self.accumulate_pj + counts["macs"] * self.mac_pj
+        """The total, in picojoules."""
+        return self._energy("")
 
     def by_module(self) -> dict[str, float]:
         """Energy in picojoules up the module tree."""
-        return {name: self._energy(counts) for name, counts in self._counts.items()}
+        return {name: self._energy(name) for name in self.account.amounts[self.account.ancestor_mode]}
 
-    def __add__(self, other: SynapticEnergy) -> SynapticEnergy:
-        if not isinstance(other, SynapticEnergy):
-            return NotImplemented
-        if any(
-            getattr(self, name) != getattr(other, name) for name in ("convention", "accumulate_pj", "mac_pj")
-        ):
-            raise BadValueError("synaptic energies under different conventions or prices do not add")
-        warnings, gaps = (
-            list(dict.fromkeys(each)) for each in (self.warnings + other.warnings, self._gaps + other._gaps)
-        )
-        return replace(self, warnings=warnings, _gaps=gaps, _counts=add(self._counts, other._counts))
+    def figures(self) -> dict[str, float]:
+        """The total."""
+        return {"synaptic_energy_pj": self.energy_pj}
 
-    def __radd__(self, other: Any) -> SynapticEnergy:
-        return self if other == 0 else NotImplemented
+    def _counts(self, module: str) -> Amounts:
+        return {"accumulates": 0, "macs": 0} | self.account.amounts[self.account.ancestor_mode][module]
 
-    def _table(self, for_export: bool = False) -> Table:
-        columns = [MODULE, Column("accumulates", "accumulates", "count"), Column("macs", "MACs", "count")]
-        rows = [
-            Row({"module": name, **counts, "energy_pj": self._energy(counts)}, name.count(".") + bool(name))
-            for name, counts in self._counts.items()
-            if not name or any(counts.values())
+    def _energy(self, module: str) -> float:
+        counts = self._counts(module)
+        return counts["accumulates"] * self.accumulate_pj + counts["macs"] * self.mac_pj
+
+    def as_table(self, for_export: bool = False) -> Table:
+        """A row for each module that costs anything, or that has a gap."""
+        columns = [
+            MODULE,
+            Column("accumulates", "accumulates", "count"),
+            Column("macs", "MACs", "count"),
+            Column("energy_pj", "energy", "energy"),
         ]
-        rows[0].incomplete = {"energy_pj": " ".join(self._gaps)} if self._gaps else {}
+        rows = []
+        for name, energy in self.by_module().items():
+            counts, gaps = self._counts(name), self.account.gaps_in(name)
+            if not name or any(counts.values()) or any(gap.kind != "run" for gap in gaps):
+                depth = len(name.split(".")) if name else 0
+                values = {"module": name, **counts, "energy_pj": energy}
+                rows.append(Row(values, depth, gaps={"energy_pj": gaps}))
         heading = (
             f"Synaptic energy ({self.convention} convention): "
-            f"{format_energy(self.energy_pj)}{'*' * bool(self._gaps)} "
+            f"{marked(format_energy(self.energy_pj), self.gaps)} "
             f"for {format_count(self.accumulates)} accumulates at {self.accumulate_pj:g} pJ "
             f"and {format_count(self.macs)} MACs at {self.mac_pj:g} pJ"
         )
-        notes = footnotes(self._gaps) + [each for each in self.warnings if each not in self._gaps]
-        return Table([*columns, Column("energy_pj", "energy", "energy")], rows, [heading], notes)
+        return Table(columns, rows, [heading], self.account.remarks, self.gaps)
 
 
-def _split(op: Op, convention: str) -> dict[str, int] | None:
-    """The kernel's accumulates or MACs; None if they cannot be told."""
-    rule = macs.find(op.call.schema)
-    dense = rule(Inputs(op.call), op.call.outputs) if rule else None
-    activity = op.synapse.activity if op.synapse else None
-    if not dense or activity is None:
-        return {} if dense == 0 else None
-    if convention == "spikes":
-        return {"accumulates": activity.synops} if activity.spiking else {"macs": dense}
-    return (
-        None
-        if activity.effective is None
-        else {"accumulates" if activity.ternary else "macs": activity.effective}
-    )
-
-
-def count_synaptic_ops(
-    queries: Queries, accumulate_pj: float, mac_pj: float, convention: str
+def price_synapses(
+    queries: Queries, convention: str, accumulate_pj: float = ACCUMULATE_PJ, mac_pj: float = MAC_PJ
 ) -> SynapticEnergy:
-    prices = check_amount("accumulate_pj", accumulate_pj), check_amount("mac_pj", mac_pj)
+    """Applies the model to the `macs` and `synops` of a run."""
+    accumulate_pj = check_amount("accumulate_pj", accumulate_pj)
+    mac_pj = check_amount("mac_pj", mac_pj)
     check_name("convention", convention, CONVENTIONS)
-    graph = queries.detailed_graph("synaptic energy", activity=True)
-    items, gaps = [], dict.fromkeys(graph.run.gaps)
-    for op in counted_kernels(graph, queries.settings):
-        counts = _split(op, convention)
+    ledger = Ledger(queries, "synaptic energy", metrics=("macs", "synops"), activity=True)
+    for work in ledger.work:
+        counts = _accumulates_or_macs(work, convention)
         if counts is None:
-            where = module_label(graph.module_of(op).name)
-            gaps[f"Not counted: {op.name} in {where}, whose products cannot be seen."] = None
+            ledger.leave_out(work.op, "hidden", work.op.name)
         else:
-            items.append((op.scope, counts))
-    if gaps and queries.settings.strict:
-        raise UnsupportedOpError(f"strict: {next(iter(gaps))}")
-    totals = add_up(graph, items, queries.settings.ancestor_mode)
-    by_name = {
-        module.name: {kind: each.get(kind, 0) for kind in _KINDS}
-        for module, each in zip(graph.modules, totals)
-    }
-    return SynapticEnergy(convention, *prices, [*gaps, *graph.run.activity_caveats()], list(gaps), by_name)
+            ledger.charge(work.op, counts)
+    return SynapticEnergy(ledger.close(), convention, accumulate_pj, mac_pj)
+
+
+def _accumulates_or_macs(work: Work, convention: str) -> Amounts | None:
+    """None if they cannot be told."""
+    if work.has_handle("synops") and work.amount("synops"):
+        return {"accumulates": work.amount("synops")}
+    if work.is_unsupported("macs"):
+        return None
+    if not work.amount("macs"):
+        return {}
+
+    kernels = [kernel for entry in work.entries["macs"] for kernel in contractions_in(entry)]
+    activities = [kernel.synapse.activity for kernel in kernels if kernel.synapse and kernel.synapse.activity]
+    if len(activities) < len(kernels):  # spikes may enter a fused kernel, unless the user says that none do
+        return {"macs": work.amount("macs")} if work.is_waived("synops") else None
+    if convention == "spikes":
+        return _by_spikes(work, activities)
+    return _by_neurobench(work, activities)
+
+
+def _by_spikes(work: Work, activities: list[Activity]) -> Amounts | None:
+    spiking = [activity.spiking for activity in activities]
+    if not any(spiking):
+        return {"macs": work.amount("macs")}
+    if not all(spiking) or work.is_unsupported("synops"):
+        return None  # one handle's count cannot be split between spiking kernels and others
+    return {"accumulates": work.amount("synops")}
+
+
+def _by_neurobench(work: Work, activities: list[Activity]) -> Amounts | None:
+    if any(activity.effective is None for activity in activities):
+        return None
+    effective = sum(activity.effective or 0 for activity in activities)
+    ternary = [activity.ternary for activity in activities]
+    if not any(ternary):
+        return {"macs": work.amount("macs") if work.has_handle("macs") else effective}
+    if not all(ternary):
+        return None
+    return {} if work.is_waived("synops") else {"accumulates": effective}

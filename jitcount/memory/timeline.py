@@ -4,34 +4,48 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import pairwise
+from math import ceil
+from typing import TYPE_CHECKING, NamedTuple
 
-from jitcount.display.table import MODULE, Column, Row, Table, Tabular, footnotes
+from jitcount.display import plots
+from jitcount.display.table import MODULE, Column, Row, Table, Tabular
 from jitcount.display.text import format_bytes
-from jitcount.errors import BadTypeError, BadValueError, check_integer, check_name, module_label
+from jitcount.errors import BadValueError, check_integer, check_name, module_label
+from jitcount.gaps import marked
 from jitcount.graph import Graph, Storage
-from jitcount.memory.chunks import Chunk
+from jitcount.memory.chunks import Chunk, as_chunks
 from jitcount.memory.lifetimes import LIFETIMES, Block, find_blocks, live_bytes, op_boundaries
 from jitcount.memory.savings import apply_chunks
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 CATEGORIES = ("activations", "saved_for_backward", "gradients", "optimizer_state", "temporaries")
-_HELD = {
+_EXISTING_BY_ROLE = {
     "parameter": "parameters",
     "buffer": "buffers",
     "input": "inputs",
     "gradient": "earlier gradients",
     "optimizer": "earlier optimizer state",
 }
-_PRINTED_ROWS, _PRINTED_TENSORS = 24, 6
+_PRINTED_ROWS = 24
+_PRINTED_TENSORS = 6
+_BAR_WIDTH = 20
+_MIB = 1024**2
 
 
 class TimelineOp(NamedTuple):
+    """One step of the timeline."""
+
     module: str
     name: str
     phase: str
 
 
 class LiveTensor(NamedTuple):
+    """One allocation, with the op that made it."""
+
     nbytes: int  # of its whole storage, or of one chunk of it
     shape: tuple[int, ...]  # as it was made, before any chunking
     dtype: str
@@ -41,30 +55,39 @@ class LiveTensor(NamedTuple):
 
 
 class Timeline(Tabular):
-    """`during[i]` and `after[i]` are the bytes that the run has allocated and still holds at `ops[i]`."""
+    """`during[i]` and `after[i]` are the bytes that the run has allocated and still holds at `ops[i]`.
 
-    def __init__(self, graph: Graph, lifetime: str, chunks: Iterable[Chunk], ancestor_mode: str) -> None:
+    Lifetimes are known kernel by kernel. An op may run several kernels, or none, and takes their highest.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        lifetime: str = "eager",
+        chunks: Iterable[Chunk] = (),
+        ancestor_mode: str = "owner",
+    ) -> None:
         self.lifetime = check_name("lifetime", lifetime, LIFETIMES)
-        self.chunks = [chunks] if isinstance(chunks, Chunk) else list(chunks)
-        if not all(isinstance(chunk, Chunk) for chunk in self.chunks):
-            raise BadTypeError("chunks must be Chunk objects, or a plan from plan_chunks()")
-        self._graph, self._ancestor_mode = graph, ancestor_mode
+        self.chunks = as_chunks(chunks)
+        self.gaps = graph.gaps
+        self._graph = graph
+        self._ancestor_mode = ancestor_mode
         self._blocks = apply_chunks(graph, find_blocks(graph, lifetime), self.chunks)
-        self._boundaries = op_boundaries(graph)
-        count = len(graph.kernels)
-        self._by_kernel, after = (
-            live_bytes(self._blocks, 0, count),
-            live_bytes(self._blocks, 0, count, after=True),
-        )
-        self.after = [after[stop - 1] if stop else 0 for stop in self._boundaries[1:]]
-        spans = zip(self._boundaries, self._boundaries[1:], self.after)
-        self.during = [max(self._by_kernel[start:stop], default=idle) for start, stop, idle in spans]
+        self._spans = list(pairwise(op_boundaries(graph)))  # by op: its first kernel, and the end
+
+        self._during_kernel, after_kernel = self._by_kernel(self._blocks)
+        self.after = [after_kernel[stop - 1] if stop else 0 for _, stop in self._spans]
+        self.during = [
+            max(self._during_kernel[start:stop], default=after)
+            for (start, stop), after in zip(self._spans, self.after)
+        ]
         self.peak_bytes = max(self.during, default=0)
         self.peak_index = self.during.index(self.peak_bytes) if self.during else None
-        held = graph.run.existing_bytes
-        self.parameter_bytes, self.buffer_bytes, self.input_bytes = (
-            held.get(role, 0) for role in list(_HELD)[:3]
-        )
+
+        existing = graph.run.existing_bytes
+        self.parameter_bytes = existing.get("parameter", 0)
+        self.buffer_bytes = existing.get("buffer", 0)
+        self.input_bytes = existing.get("input", 0)
 
     @property
     def total_bytes(self) -> int:
@@ -73,33 +96,36 @@ class Timeline(Tabular):
 
     @cached_property
     def ops(self) -> list[TimelineOp]:
+        """The ops of the graph's top level, in the order of running."""
         return [TimelineOp(self._graph.module_of(op).name, op.name, op.phase) for op in self._graph.ops]
 
     @property
     def peak_op(self) -> TimelineOp | None:
+        """The first op at which the peak is reached; None if nothing ran."""
         return None if self.peak_index is None else self.ops[self.peak_index]
 
     @property
     def peak_tensors(self) -> list[LiveTensor]:
+        """The tensors that make up the peak, largest first."""
         return [] if self.peak_index is None else self.live(self.peak_index)
 
     def live(self, index: int) -> list[LiveTensor]:
         """The tensors that make up `during[index]`, largest first."""
         if not -len(self.during) <= check_integer("an op's index", index, minimum=None) < len(self.during):
             raise BadValueError(f"there is no op {index}; the timeline has {len(self.during)}")
-        index %= len(self.during)
-        start, stop = self._boundaries[index : index + 2]
-        if start == stop:  # it ran no kernel, so it lies between two
-            blocks = [block for block in self._blocks if block.start < start < block.stop]
+        kernel = self.fullest_kernel(index)
+        if kernel is None:
+            next_kernel, _ = self._spans[index]
+            blocks = [block for block in self._blocks if block.start < next_kernel < block.stop]
         else:
-            kernel = self._by_kernel.index(self.during[index], start, stop)
             blocks = [block for block in self._blocks if block.start <= kernel < block.stop]
         return sorted(map(self._describe, blocks), key=lambda tensor: -tensor.nbytes)
 
     def by_module(self) -> dict[str, int]:
         """The most bytes that are live while each module runs."""
-        graph, by_scope = self._graph, dict[int, int]()
-        for op, nbytes in zip(graph.kernels, self._by_kernel):
+        graph = self._graph
+        by_scope: dict[int, int] = {}
+        for op, nbytes in zip(graph.kernels, self._during_kernel):
             by_scope[op.scope] = max(by_scope.get(op.scope, 0), nbytes)
         peaks = [0] * len(graph.modules)
         for scope, nbytes in by_scope.items():
@@ -109,13 +135,129 @@ class Timeline(Tabular):
 
     def by_category(self, index: int | None = None) -> dict[str, int]:
         """The bytes at an op, by default the peak's, split by what they are for."""
-        tensors = self.peak_tensors if index is None else self.live(index)
-        return {key: sum(tensor.nbytes for tensor in tensors if tensor.category == key) for key in CATEGORIES}
+        nbytes = dict.fromkeys(CATEGORIES, 0)
+        for tensor in self.peak_tensors if index is None else self.live(index):
+            nbytes[tensor.category] += tensor.nbytes
+        return nbytes
 
-    def plot(self, ax: Any = None) -> Any:
-        from jitcount.display.plots import plot_timeline
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """The categories stacked over the ops, with the peak marked."""
+        ax = plots.axes_for(f"Memory timeline ({self.lifetime})", self.gaps, ax)
+        series = self.series()
+        if series and self.peak_index is not None:
+            layers = [[nbytes / _MIB for nbytes in by_op] for by_op in series.values()]
+            ax.stackplot(range(len(self.during)), layers, labels=list(series), step="mid")
+            ax.plot(
+                self.peak_index, self.peak_bytes / _MIB, "kv", label=f"peak, {format_bytes(self.peak_bytes)}"
+            )
+            ax.legend()
+        ax.set(xlabel="op", ylabel="live memory (MiB)")
+        return ax
 
-        return plot_timeline(self, ax)
+    # For the planner, the report and the page
+
+    def fullest_kernel(self, index: int) -> int | None:
+        """The kernel at which an op reaches `during[index]`; None if it ran none."""
+        start, stop = self._spans[index]
+        return self._during_kernel.index(self.during[index], start, stop) if start < stop else None
+
+    def series(self) -> dict[str, list[int]]:
+        """Each category's share of `during`, by its name in words."""
+        fullest = [self.fullest_kernel(index) for index in range(len(self.during))]
+        series = {}
+        for category in CATEGORIES:
+            blocks = [block for block in self._blocks if self._category(block) == category]
+            if not blocks:
+                continue
+            during, after = self._by_kernel(blocks)
+            before = [0, *after]
+            series[_in_words(category)] = [
+                before[start] if kernel is None else during[kernel]
+                for kernel, (start, _) in zip(fullest, self._spans)
+            ]
+        return series
+
+    def highest_ops(self, most: int) -> list[int]:
+        """At most this many ops, spread over the run, and the peak among them."""
+        ops = range(len(self.during))
+        step = max(1, ceil(len(ops) / most))
+        return [max(ops[start : start + step], key=self.during.__getitem__) for start in ops[::step]]
+
+    def headline(self) -> str:
+        """The peak, its place, and what was there before the run."""
+        line = f"Peak memory {marked(format_bytes(self.peak_bytes), self.gaps)}"
+        if self.peak_op is not None:
+            line += f" in {module_label(self.peak_op.module)}"
+        existing = self._graph.run.existing_bytes
+        beside = [
+            f"{format_bytes(existing[role])} of {name}"
+            for role, name in _EXISTING_BY_ROLE.items()
+            if existing.get(role)
+        ]
+        if beside:
+            line += f", beside {', '.join(beside)}"
+        return line
+
+    def as_table(self, for_export: bool = False) -> Table:
+        """An export has every op, and print the highest of each stretch."""
+        columns = [Column("index", "op", "integer"), MODULE, Column("op", "name")]
+        if self._graph.run.recorded:
+            columns.append(Column("phase", "phase"))
+        columns += [Column("during", "during", "bytes"), Column("after", "after", "bytes")]
+        if not for_export:
+            columns.append(Column("bar", ""))
+
+        count = len(self.during)
+        shown = range(count) if for_export else self.highest_ops(_PRINTED_ROWS)
+        notes = self._peak_tensor_lines()
+        if len(shown) < count:
+            notes.insert(0, f"Each row is the highest of {ceil(count / _PRINTED_ROWS)} ops.")
+        return Table(columns, [self._row(index) for index in shown], self._heading(), notes, self.gaps)
+
+    def _row(self, index: int) -> Row:
+        op, during = self.ops[index], self.during[index]
+        values = {
+            "index": index,
+            "module": op.module,
+            "op": op.name,
+            "phase": op.phase,
+            "during": during,
+            "after": self.after[index],
+            "bar": "#" * round(_BAR_WIDTH * during / max(self.peak_bytes, 1)),
+        }
+        return Row(values, gaps={"during": self.gaps, "after": self.gaps})
+
+    def _heading(self) -> list[str]:
+        lines = [self.headline(), f"Lifetime: {self.lifetime}"]
+        for chunk in self.chunks:
+            lines.append(f"Chunked: {chunk.label()}, {chunk.size} at a time along dimension {chunk.dim}")
+        if self._read_in_backward:
+            parts = [
+                f"{format_bytes(nbytes)} {_in_words(key)}"
+                for key, nbytes in self.by_category().items()
+                if nbytes
+            ]
+            lines.append(f"At the peak: {', '.join(parts)}")
+        return lines
+
+    def _peak_tensor_lines(self) -> list[str]:
+        tensors = self.peak_tensors
+        if not tensors:
+            return []
+        lines = [f"Live at the peak (op {self.peak_index}), largest first:"]
+        for tensor in tensors[:_PRINTED_TENSORS]:
+            maker = f"{tensor.op} in {module_label(tensor.module)}"
+            lines.append(
+                f"  {format_bytes(tensor.nbytes):>11}  {tensor.dtype}{list(tensor.shape)} from {maker}"
+            )
+        if len(tensors) > _PRINTED_TENSORS:
+            lines.append(f"  and {len(tensors) - _PRINTED_TENSORS} more")
+        return lines
+
+    def _by_kernel(self, blocks: list[Block]) -> tuple[list[int], list[int]]:
+        """The bytes of these blocks during each kernel, and after it."""
+        count = len(self._graph.kernels)
+        return live_bytes(blocks, 0, count), live_bytes(blocks, 0, count, after=True)
 
     @cached_property
     def _read_in_backward(self) -> set[Storage]:
@@ -123,84 +265,26 @@ class Timeline(Tabular):
         return {storage for op in backward for storage in op.reads}
 
     def _category(self, block: Block) -> str:
-        role = block.storage.role
-        if role in ("gradient", "optimizer"):
-            return "gradients" if role == "gradient" else "optimizer_state"
+        if block.storage.role == "gradient":
+            return "gradients"
+        if block.storage.role == "optimizer":
+            return "optimizer_state"
         if block.maker.phase in ("backward", "optimizer"):
             return "temporaries"
-        return "saved_for_backward" if block.storage in self._read_in_backward else "activations"
+        if block.storage in self._read_in_backward:
+            return "saved_for_backward"
+        return "activations"
 
     def _describe(self, block: Block) -> LiveTensor:
-        module, tensor = self._graph.module_of(block.maker).name, block.tensor
         return LiveTensor(
-            block.nbytes, tensor.dims, tensor.dtype_name, module, block.maker.name, self._category(block)
+            nbytes=block.nbytes,
+            shape=block.tensor.dims,
+            dtype=block.tensor.dtype_name,
+            module=self._graph.module_of(block.maker).name,
+            op=block.maker.name,
+            category=self._category(block),
         )
 
-    def _series(self) -> dict[str, list[int]]:
-        """Each category's share of `during`."""
-        peaks = [
-            self._by_kernel.index(nbytes, start, stop) if start < stop else None
-            for start, stop, nbytes in zip(self._boundaries, self._boundaries[1:], self.during)
-        ]
-        series = {}
-        for category in CATEGORIES:
-            blocks = [block for block in self._blocks if self._category(block) == category]
-            if blocks:
-                during, after = (live_bytes(blocks, 0, len(self._by_kernel), each) for each in (False, True))
-                series[category] = [
-                    during[peak] if peak is not None else after[start - 1] if start else 0
-                    for peak, start in zip(peaks, self._boundaries)
-                ]
-        return series
 
-    def _highest_of_each_span(self, most: int) -> list[int]:
-        """At most this many ops, spread over the run, and the peak among them."""
-        ops = range(len(self.during))
-        span = max(1, -(-len(ops) // max(most, 1)))
-        return [max(ops[start : start + span], key=self.during.__getitem__) for start in ops[::span]]
-
-    def _headline(self) -> str:
-        held = self._graph.run.existing_bytes
-        beside = ", ".join(
-            f"{format_bytes(held[role])} of {name}" for role, name in _HELD.items() if held.get(role)
-        )
-        where = f" in {module_label(self.peak_op.module)}" if self.peak_op else ""
-        mark = "*" * bool(self._graph.run.gaps)
-        return f"Peak memory {format_bytes(self.peak_bytes)}{mark}{where}" + f", beside {beside}" * bool(
-            beside
-        )
-
-    def _table(self, for_export: bool = False) -> Table:
-        columns = [Column("index", "op", "integer"), MODULE, Column("op", "name")]
-        columns += [Column("phase", "phase")] * self._graph.run.recorded
-        columns += [Column("during", "during", "bytes"), Column("after", "after", "bytes")]
-        count, notes = len(self.during), footnotes(self._graph.run.gaps)
-        shown = self._highest_of_each_span(count if for_export else _PRINTED_ROWS)
-        rows = []
-        for index in shown:
-            module, name, phase = self.ops[index]
-            values = {"index": index, "module": module, "op": name, "phase": phase}
-            bar = "#" * round(20 * self.during[index] / max(self.peak_bytes, 1))
-            rows.append(Row({**values, "during": self.during[index], "after": self.after[index], "bar": bar}))
-        if len(shown) < count:
-            notes.append(f"Each row is the highest of {-(-count // _PRINTED_ROWS)} ops.")
-        tensors = self.peak_tensors
-        notes += [f"Live at the peak (op {self.peak_index}), largest first:"] * bool(tensors)
-        notes += [
-            f"  {format_bytes(each.nbytes):>11}  {each.dtype}{list(each.shape)} "
-            f"from {each.op} in {module_label(each.module)}"
-            for each in tensors[:_PRINTED_TENSORS]
-        ]
-        notes += [f"  and {len(tensors) - _PRINTED_TENSORS} more"] * (len(tensors) > _PRINTED_TENSORS)
-        heading = [self._headline(), f"Lifetime: {self.lifetime}"]
-        heading += [
-            f"Chunked: {each.label()}, {each.size} at a time along dimension {each.dim}"
-            for each in self.chunks
-        ]
-        if self._read_in_backward:
-            split = self.by_category().items()
-            heading.append(
-                "At the peak: "
-                + ", ".join(f"{format_bytes(n)} {key.replace('_', ' ')}" for key, n in split if n)
-            )
-        return Table(columns + [Column("bar", "")] * (not for_export), rows, heading, notes)
+def _in_words(category: str) -> str:
+    return category.replace("_", " ")

@@ -2,148 +2,191 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from jitcount.analysis import JitModelAnalysis, load
+from jitcount.counting.counts import Amounts
 from jitcount.counting.queries import Queries
-from jitcount.display.table import MODULE, Column, Row, Table, Tabular, footnotes
+from jitcount.display.table import MODULE, Column, Row, Table, Tabular
 from jitcount.display.text import BYTES, Unit
-from jitcount.errors import BadTypeError, check_name
-from jitcount.handles import CUSTOM, METRICS, default_metrics, metric_named
+from jitcount.errors import check_names
+from jitcount.gaps import Gap, explain
+from jitcount.handles import CUSTOM, METRICS, all_metrics, default_metrics, metric_named
 from jitcount.memory.timeline import Timeline
-
-
-def units() -> dict[str, Unit]:
-    own = {"parameters": Unit("parameters"), "peak_memory": BYTES}
-    return own | {each.name: each.unit for each in (*METRICS.values(), CUSTOM)}
+from jitcount.report.rendering import render
 
 
 @dataclass(frozen=True)
 class MetricDiff:
-    """One metric's differences, by module. `changed` holds `(before, after)`."""
+    """One metric's differences, by module."""
 
     before: int
     after: int
     added: dict[str, int]
     removed: dict[str, int]
-    changed: dict[str, tuple[int, int]]
-    incomplete: tuple[str, ...]
+    changed: dict[str, tuple[int, int]]  # before and after
+    incomplete: tuple[str, ...]  # why either total is
 
     @property
     def growth(self) -> float:
         """The relative change of the total; infinite for growth from zero."""
-        return _growth(self.before, self.after)
+        if self.before:
+            return (self.after - self.before) / self.before
+        return math.inf if self.after else 0.0
 
 
-def _growth(before: float, after: float) -> float:
-    return (after - before) / before if before else float("inf") if after else 0.0
+class _Side(NamedTuple):
+    """One metric of one of the two analyses."""
+
+    amounts: Amounts  # by module
+    gaps: list[Gap]  # of the total
+    gaps_by_module: dict[str, list[Gap]]
 
 
 class Diff(Tabular, dict[str, MetricDiff]):
     """`{metric: MetricDiff}`. It is true when anything differs."""
 
-    _remarks: tuple[str, ...] = ()
-    _titles = ("", "")
+    def __init__(self, before: Queries, after: Queries, metrics: Sequence[str] | str | None) -> None:
+        after = after.fork(ancestor_mode=before.settings.ancestor_mode)
+        names = (
+            _shared_metrics(before, after) if metrics is None else check_names("metric", metrics, _units())
+        )
+        self._sides = {name: (_side(before, name, "Before"), _side(after, name, "After")) for name in names}
+        super().__init__({name: _compare(old, new) for name, (old, new) in self._sides.items()})
+
+        old_graph, new_graph = before.graph(), after.graph()
+        titles = (graph.modules[0].type_name or "recorded code" for graph in (old_graph, new_graph))
+        self._title = f"Diff: {' to '.join(dict.fromkeys(titles))}"
+        self._remarks = []
+        if old_graph.run.inputs != new_graph.run.inputs:
+            self._remarks.append(
+                f"The inputs differ: ({old_graph.run.inputs}) before, ({new_graph.run.inputs}) after."
+            )
 
     def __bool__(self) -> bool:
         return any(each.added or each.removed or each.changed for each in self.values())
 
+    @property
+    def gaps(self) -> list[Gap]:
+        """Of both analyses, under every metric."""
+        return list(
+            dict.fromkeys(gap for metric in self for side in self._sides[metric] for gap in side.gaps)
+        )
+
     def to_html(self) -> str:
-        from jitcount.report.page import diff_page
-
-        return diff_page(self)
-
-    def _gaps(self) -> list[str]:
-        return list(dict.fromkeys(gap for each in self.values() for gap in each.incomplete))
-
-    def _table(self, for_export: bool = False) -> Table:
-        columns = [MODULE, Column("metric", "metric"), Column("status", "status")]
-        columns += [Column(key, key, "count") for key in ("before", "after")] + [
-            Column("change", "change", "change")
+        """One self-contained page."""
+        units = _units()
+        figures = [
+            (
+                metric.replace("_", " "),
+                units[metric].short(each.before),
+                units[metric].short(each.after),
+                each,
+            )
+            for metric, each in self.items()
         ]
-        rows = []
-        for metric, each in self.items():
-            show = units()[metric].short
-            pairs: dict[str, tuple[Any, Any]] = {"": (each.before, each.after), **each.changed}
-            pairs |= {name: (None, count) for name, count in each.added.items()}
-            pairs |= {name: (count, None) for name, count in each.removed.items()}
-            for name, (before, after) in pairs.items():
-                status = "added" if before is None else "removed" if after is None else "changed"
-                row = Row(
-                    {"module": name, "metric": metric, "before": before, "after": after}, int(bool(name))
-                )
-                row.values["status"] = "same" if before == after else status
-                row.values["change"] = _growth(before, after) if before and after is not None else None
-                mark = "*" * bool(each.incomplete and not name)
-                row.shown = {
-                    key: show(row.values[key]) + mark for key in ("before", "after") if row.values[key]
-                }
-                row.incomplete = {"change": " ".join(each.incomplete)} if mark else {}
-                rows.append(row)
-        heading = ["Differences, from the first analysis to the second" if self else "No differences"]
-        return Table(columns, rows, heading, [*footnotes(self._gaps()), *self._remarks])
+        table = self.as_table()
+        header, *cells = table.cells(str, indent="")
+        rows = list(zip(table.rows, cells))
+        return render(
+            "diff.html", self._title, self.gaps, self._remarks, figures=figures, header=header, rows=rows
+        )
+
+    def as_table(self, for_export: bool = False) -> Table:
+        """For each metric its total, and then the modules that differ."""
+        columns = [
+            MODULE,
+            Column("metric", "metric"),
+            Column("status", "status"),
+            Column("before", "before", "count"),
+            Column("after", "after", "count"),
+            Column("change", "change", "change"),
+        ]
+        rows = [row for metric in self for row in self._rows(metric)]
+        heading = "Differences, from the first analysis to the second" if self else "No differences"
+        return Table(columns, rows, [heading], self._remarks, self.gaps)
+
+    def _rows(self, metric: str) -> Iterator[Row]:
+        difference, unit = self[metric], _units()[metric]
+        old, new = self._sides[metric]
+        for name in dict.fromkeys(["", *difference.changed, *difference.added, *difference.removed]):
+            before, after = old.amounts.get(name), new.amounts.get(name)
+            values = {
+                "module": name,
+                "metric": metric,
+                "status": _status(before, after),
+                "before": before,
+                "after": after,
+            }
+            row = Row(values, indent=1 if name else 0)
+            for key, side in (("before", old), ("after", new)):
+                row.gaps[key] = side.gaps_by_module.get(name, [])
+                if row.values[key]:
+                    row.shown[key] = unit.short(row.values[key])
+            row.gaps["change"] = [*row.gaps["before"], *row.gaps["after"]]
+            if before and after is not None:
+                row.values["change"] = (after - before) / before
+            yield row
 
 
-def _by_module(queries: Queries, metric: str) -> tuple[dict[str, int], list[str]]:
-    graph, mode = queries.graph(), queries.settings.ancestor_mode
-    if metric == "parameters":
-        return {module.name: count for module, count in zip(graph.modules, graph.parameter_counts)}, []
-    if metric == "peak_memory":  # one total: a change in one module moves what is live in all later ones
-        return {
-            "": Timeline(queries.detailed_graph("peak memory"), "eager", (), mode).peak_bytes
-        }, graph.run.gaps
-    counts = queries.counts(metric, quiet=True)
-    return counts.by_name(mode), queries.gaps(counts, metric)
+def _units() -> dict[str, Unit]:
+    """All that can be compared."""
+    units = {"parameters": Unit("parameters"), "peak_memory": BYTES}
+    return units | {name: metric.unit for name, metric in all_metrics().items()}
 
 
-def _queries_of(analysis: Any) -> Queries:
-    if isinstance(analysis, (str, os.PathLike)):
-        analysis = load(analysis)
-    if not isinstance(analysis, JitModelAnalysis):
-        raise BadTypeError(f"diff takes analyses or the paths of saved ones, not {type(analysis).__name__}")
-    return analysis._queries
-
-
-def _shared_metrics(sides: list[Queries]) -> list[str]:
+def _shared_metrics(*sides: Queries) -> list[str]:
+    """The usual ones and the analyses' own, as far as both runs can give them."""
     own = [side.settings.metric for side in sides]
     if CUSTOM.name in own:
         return ["parameters", CUSTOM.name]
-    runs = [side.graph(metric_named(metric).needs_activity).run for side, metric in zip(sides, own)]
-    optional = {
-        "synops": all(run.activity for run in runs),
-        "peak_memory": not any(run.totals_only for run in runs),
-    }
-    metrics = dict.fromkeys(["parameters", *default_metrics(), *own, *optional])
-    return [metric for metric in metrics if optional.get(metric, True)]
+    runs = [side.graph(metric_named(side.settings.metric).needs_activity).run for side in sides]
+    need_activity = [name for name, metric in METRICS.items() if metric.needs_activity]
+    names = list(dict.fromkeys(["parameters", *default_metrics(), *own, *need_activity]))
+    if not all(run.activity for run in runs):
+        names = [name for name in names if name not in need_activity]
+    if not any(run.totals_only for run in runs):
+        names.append("peak_memory")
+    return names
 
 
-def diff(before: Any, after: Any, *, metrics: Sequence[str] | str | None = None) -> Diff:
-    """The modules added, removed and changed, for each metric. Each side is an analysis or a saved file."""
-    first = _queries_of(before)
-    sides = [first, _queries_of(after).fork(ancestor_mode=first.settings.ancestor_mode)]
-    result = Diff()
-    for metric in (
-        _shared_metrics(sides) if metrics is None else [metrics] if isinstance(metrics, str) else metrics
-    ):
-        check_name("metric", metric, units())
-        (old, old_gaps), (new, new_gaps) = (_by_module(side, metric) for side in sides)
-        result[metric] = MetricDiff(
-            old[""],
-            new[""],
-            added={name: count for name, count in new.items() if name not in old},
-            removed={name: count for name, count in old.items() if name not in new},
-            changed={
-                name: (count, new[name]) for name, count in old.items() if new.get(name, count) != count
-            },
-            incomplete=(*(f"Before: {gap}" for gap in old_gaps), *(f"After: {gap}" for gap in new_gaps)),
+def _side(queries: Queries, metric: str, title: str) -> _Side:
+    def on_this_side(gaps: list[Gap]) -> list[Gap]:
+        return [gap._replace(side=title) for gap in gaps]
+
+    if metric == "parameters":
+        graph = queries.graph()
+        return _Side(
+            {module.name: count for module, count in zip(graph.modules, graph.parameter_counts)}, [], {}
         )
-    graphs = [side.graph() for side in sides]
-    result._titles = (graphs[0].modules[0].type_name, graphs[1].modules[0].type_name)
-    if graphs[0].run.inputs != graphs[1].run.inputs:
-        result._remarks = (
-            f"The inputs differ: ({graphs[0].run.inputs}) before, ({graphs[1].run.inputs}) after.",
-        )
-    return result
+    if metric == "peak_memory":  # only the total: a change in one module moves what is live in all later ones
+        timeline = Timeline(queries.detailed_graph("peak memory"))
+        queries.check_strict(timeline.gaps)
+        gaps = on_this_side(timeline.gaps)
+        return _Side({"": timeline.peak_bytes}, gaps, {"": gaps})
+    counts, mode = queries.counts(metric), queries.settings.ancestor_mode
+    modules = enumerate(counts.graph.modules)
+    gaps_by_module = {module.name: on_this_side(counts.gaps_in(index, mode)) for index, module in modules}
+    return _Side(counts.by_name(mode), on_this_side(counts.gaps), gaps_by_module)
+
+
+def _compare(before: _Side, after: _Side) -> MetricDiff:
+    old, new = before.amounts, after.amounts
+    return MetricDiff(
+        before=old[""],
+        after=new[""],
+        added={name: new[name] for name in new if name not in old},
+        removed={name: old[name] for name in old if name not in new},
+        changed={name: (old[name], new[name]) for name in old if name in new and old[name] != new[name]},
+        incomplete=tuple(explain(before.gaps + after.gaps)),
+    )
+
+
+def _status(before: int | None, after: int | None) -> str:
+    if before is None:
+        return "added"
+    if after is None:
+        return "removed"
+    return "same" if before == after else "changed"

@@ -2,64 +2,67 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from jitcount.counting.counts import Counts
 from jitcount.counting.pricing import Entry
 from jitcount.counting.queries import Queries
-from jitcount.display.table import MODULE, Column, Row, Table, Tabular, footnotes, metric_column
-from jitcount.graph import Graph
+from jitcount.counting.settings import ANCESTOR_MODES
+from jitcount.display.table import MODULE, Column, Record, Row, Table, Tabular
+from jitcount.graph import Graph, Number
 from jitcount.handles import metric_named
 
 
-def op_row(graph: Graph, entry: Entry) -> Row:
+def describe_entry(graph: Graph, entry: Entry) -> Record:
+    """A priced op, as the values of a row."""
     op = entry.op
-    values = {
+    return {
         "module": graph.module_of(op).name,
         "phase": op.phase,
         "op": entry.operator,
         "kernel": op.name if op.children is None else None,
         "inputs": ", ".join(map(str, op.call.input_tensors())),
         "outputs": ", ".join(map(str, op.call.output_tensors())),
-        "count": sum(entry.counts.values()),
+        "count": entry.amount,
     }
-    return Row(values, incomplete={"count": f"unsupported op {entry.operator}"} if entry.unsupported else {})
 
 
 def list_ops(queries: Queries, module: str) -> Table:
-    counts, metric = queries.counts(quiet=True), queries.settings.metric
-    graph = counts.graph
-    keys = ["phase"] * graph.run.recorded + ["op", "kernel", "inputs", "outputs"]
-    columns = [
-        MODULE,
-        *(Column(key, key) for key in keys),
-        Column("count", metric_named(metric).title, "integer"),
-    ]
-    rows = [op_row(graph, entry) for entry in counts.within(module, queries.settings.ancestor_mode)]
-    return Table(columns, rows, notes=footnotes(queries.gaps(counts, metric)))
-
-
-class AncestorComparison(Tabular, dict[str, tuple[Any, Any]]):
-    """`{module: (owner, caller)}`, which prints as a table."""
-
-    _metric = "flops"
-    _gaps: tuple[str, ...] = ()
-
-    def _table(self, for_export: bool = False) -> Table:
-        metric = metric_named(self._metric)
-        columns = [MODULE, *(metric_column(mode, mode, metric.unit) for mode in ("owner", "caller"))]
-        rows = [
-            Row({"module": name, "owner": owner, "caller": caller}) for name, (owner, caller) in self.items()
-        ]
-        verdict = "where the ancestor modes differ" if rows else "are the same in both ancestor modes"
-        return Table(columns, rows, [f"Counts of {self._metric} {verdict}"], list(self._gaps))
-
-
-def compare_modes(queries: Queries) -> AncestorComparison:
+    """A row for each entry of the module's count."""
     counts = queries.counts()
-    owner, caller = counts.by_name("owner"), counts.by_name("caller")
-    comparison = AncestorComparison(
-        {name: (owner[name], count) for name, count in caller.items() if count != owner[name]}
-    )
-    comparison._metric = queries.settings.metric
-    comparison._gaps = tuple(queries.gaps(counts, queries.settings.metric))
-    return comparison
+    entries = counts.within(module, queries.settings.ancestor_mode)
+    columns = [MODULE]
+    if counts.graph.run.recorded:
+        columns.append(Column("phase", "phase"))
+    columns += [Column(key, key) for key in ("op", "kernel", "inputs", "outputs")]
+    columns.append(Column("count", metric_named(counts.metric).title, "integer"))
+    rows = []
+    for entry in entries:
+        # An op that was seen has its right count, whatever else the run missed.
+        own_gaps = [gap for gap in counts.gaps_of([entry]) if gap.kind != "run"]
+        rows.append(Row(describe_entry(counts.graph, entry), gaps={"count": own_gaps}))
+    return Table(columns, rows, gaps=counts.gaps_of(entries))
+
+
+class AncestorComparison(Tabular, dict[str, tuple[Number, Number]]):
+    """`{module: (owner, caller)}` for the modules whose counts differ, which prints as a table."""
+
+    def __init__(self, counts: Counts) -> None:
+        owner, caller = counts.by_name("owner"), counts.by_name("caller")
+        super().__init__({name: (owner[name], caller[name]) for name in owner if owner[name] != caller[name]})
+        self.gaps = counts.gaps
+        self._metric = counts.metric
+        self._cell_gaps = {
+            name: {mode: counts.gaps_in(counts.graph.aliases[name], mode) for mode in ANCESTOR_MODES}
+            for name in self
+        }
+
+    def as_table(self, for_export: bool = False) -> Table:
+        """A row for each of those modules."""
+        kind = metric_named(self._metric).unit.kind
+        columns = [MODULE, Column("owner", "owner", kind), Column("caller", "caller", kind)]
+        rows = []
+        for name, (owner, caller) in self.items():
+            row = Row({"module": name, "owner": owner, "caller": caller})
+            row.gaps.update(self._cell_gaps.get(name, {}).items())
+            rows.append(row)
+        verdict = "where the ancestor modes differ" if rows else "are the same in both ancestor modes"
+        return Table(columns, rows, [f"Counts of {self._metric} {verdict}"], gaps=self.gaps)

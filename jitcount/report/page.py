@@ -1,192 +1,146 @@
-"""The HTML pages. Users' text enters only through auto-escaping, or as JSON that is shown as text."""
+"""The report as one HTML page: which sections it has, and the data that its scripts draw."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from jitcount.counting.pricing import uncalled
+from jitcount.counting.counts import uncalled
 from jitcount.counting.settings import ANCESTOR_MODES
-from jitcount.display import text
-from jitcount.handles import CUSTOM, metric_named
-from jitcount.hardware.crossbar import CrossbarConfig, price_crossbars
-from jitcount.hardware.devices import Device
+from jitcount.display.table import Table
+from jitcount.display.text import BYTES, format_bytes, format_count, format_energy, module_name, printable
+from jitcount.gaps import Gap, briefly
+from jitcount.handles import CUSTOM
+from jitcount.hardware.crossbar import CrossbarConfig, CrossbarResult, price_crossbars
+from jitcount.hardware.devices import Device, as_device
 from jitcount.hardware.roofline import Roofline
 from jitcount.memory.chunks import Chunk
 from jitcount.memory.planner import ChunkPlan
 from jitcount.memory.timeline import Timeline
-from jitcount.report.difference import Diff, units
+from jitcount.report.overview import Overview
+from jitcount.report.rendering import render
 
-if TYPE_CHECKING:
-    from jitcount.report.summary import Report
+Json = dict[str, object]
 
-_DEFAULT_DEVICE = "h100-sxm"
+_EXAMPLE_DEVICE = "h100-sxm"
 _TIMELINE_POINTS = 900
 
 
-@cache
-def _templates() -> Environment:
-    environment = Environment(
-        loader=PackageLoader("jitcount.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: text.printable(value) if type(value) is str else value,
-    )
-    environment.filters.update(
-        bytes=text.format_bytes,
-        count=text.format_count,
-        energy=text.format_energy,
-        seconds=text.format_seconds,
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment
+class Figure(NamedTuple):
+    """A total at the head of the page."""
+
+    name: str
+    shown: str
+    gaps: Sequence[Gap] = ()
 
 
-def _tree(report: Report) -> dict[str, Any]:
-    graph = report._graph
+def report_page(
+    overview: Overview,
+    table: Table,
+    device: Device | str | None,
+    chunks: Iterable[Chunk] | None,
+    config: CrossbarConfig | None,
+) -> str:
+    """A section is there if it was asked for, or if the run has what it needs."""
+    queries, timeline = overview.queries, overview.timeline
+    chunked = roofline = crossbar = None
+    gaps = list(overview.gaps)
+    if chunks is not None:
+        chunked = Timeline(queries.detailed_graph("a chunk plan"), chunks=chunks)
+    if device is not None or (timeline is not None and overview.lead is not CUSTOM):
+        roofline = Roofline(queries, as_device(device or _EXAMPLE_DEVICE))
+        gaps += roofline.gaps
+    if config is not None or (timeline is not None and overview.graph.run.activity):
+        crossbar = price_crossbars(queries, config or CrossbarConfig())
+        gaps += crossbar.gaps
+    data = {
+        "tree": _tree(overview),
+        "timeline": timeline and _timeline(timeline, chunked),
+        "roofline": roofline and _roofline(roofline),
+    }
+    return render(
+        "report.html",
+        overview.title,
+        gaps,
+        overview.remarks,
+        conditions=overview.conditions,
+        figures=_figures(overview, crossbar),
+        versions=overview.graph.run.versions,
+        table=table,
+        timeline=timeline,
+        chunked=chunked,
+        plan=chunks if isinstance(chunks, ChunkPlan) else None,
+        roofline=roofline,
+        device_chosen=device is not None,
+        crossbar=crossbar,
+        data=data,
+    )
+
+
+def _figures(overview: Overview, crossbar: CrossbarResult | None) -> list[Figure]:
+    figures = [Figure("parameters", format_count(overview.graph.parameter_counts[0]))]
+    totals = overview.totals(overview.mode)
+    for metric in overview.metrics:
+        shown = metric.unit.short(totals[metric.name][0])
+        figures.append(Figure(metric.label or metric.title, shown, overview.counts[metric.name].gaps))
+    if overview.timeline is not None:
+        figures.append(
+            Figure("peak memory", format_bytes(overview.timeline.peak_bytes), overview.timeline.gaps)
+        )
+    if crossbar is not None:
+        figures.append(Figure("crossbar energy", format_energy(crossbar.energy_pj), crossbar.gaps))
+    return figures
+
+
+def _tree(overview: Overview) -> Json:
+    """The first column is the parameters, and the others are the metrics."""
+    modules = overview.graph.modules
     columns = [{"title": "parameters", "bytes": False}]
-    columns += [
-        {"title": metric_named(key).title, "bytes": metric_named(key).unit == text.BYTES}
-        for key in report._metrics
-    ]
-    modes = {}
-    for mode in ANCESTOR_MODES:
-        missing = [counts.unsupported(mode) for counts in report._counts.values()]
-        idle = uncalled(graph, report._queries.settings.copy(ancestor_mode=mode))
-        modes[mode] = {
-            "values": [graph.parameter_counts, *report._totals(mode).values()],
-            "missing": [
-                {},
-                *(
-                    {i: text.printable(", ".join(ops)) for i, ops in enumerate(each) if ops}
-                    for each in missing
-                ),
-            ],
-            "uncalled": [index for index, module in enumerate(graph.modules) if module.name in idle],
-        }
+    columns += [{"title": metric.title, "bytes": metric.unit == BYTES} for metric in overview.metrics]
     return {
-        "names": [text.printable(module.name) for module in graph.modules],
-        "types": [text.printable(module.type_name) for module in graph.modules],
-        "parents": [module.parent for module in graph.modules],
-        "runs": [list(report._runs(index)) for index in range(len(graph.modules))],
-        "root": report._root,
+        "names": [printable(module.name) for module in modules],
+        "types": [printable(module.type_name) for module in modules],
+        "parents": [module.parent for module in modules],
+        "runs": [list(overview.repeats(index)) for index in range(len(modules))],
+        "root": overview.root,
         "columns": columns,
-        "lead": 1 + report._metrics.index(report._lead),
-        "modes": modes,
-        "mode": report._mode,
+        "lead": 1 + overview.metrics.index(overview.lead),
+        "modes": {mode: _cells(overview, mode) for mode in ANCESTOR_MODES},
+        "mode": overview.mode,
     }
 
 
-def _timeline(timeline: Timeline, chunked: Timeline | None) -> dict[str, Any]:
-    points = timeline._highest_of_each_span(_TIMELINE_POINTS)
+def _cells(overview: Overview, mode: str) -> Json:
+    graph = overview.graph
+    reasons: list[dict[int, str]] = [{}]  # by column and module; parameters have none
+    for counts in overview.counts.values():
+        by_module = {index: counts.gaps_in(index, mode) for index in range(len(graph.modules))}
+        reasons.append({index: printable(briefly(gaps)) for index, gaps in by_module.items() if gaps})
+    return {
+        "values": [graph.parameter_counts, *overview.totals(mode).values()],
+        "missing": reasons,
+        "uncalled": sorted(graph.aliases[name] for name in uncalled(graph, mode)),
+    }
+
+
+def _timeline(timeline: Timeline, chunked: Timeline | None) -> Json:
+    points = timeline.highest_ops(_TIMELINE_POINTS)
+    ops = [timeline.ops[index] for index in points]
+    with_chunks = None
+    if chunked is not None and chunked.chunks:
+        with_chunks = [chunked.during[index] for index in chunked.highest_ops(_TIMELINE_POINTS)]
     return {
         "ops": points,
-        "labels": [
-            text.printable(f"{timeline.ops[i].name} in {timeline.ops[i].module or '(model)'}") for i in points
-        ],
-        "series": {
-            key.replace("_", " "): [each[i] for i in points] for key, each in timeline._series().items()
-        },
-        "chunked": [chunked.during[i] for i in chunked._highest_of_each_span(_TIMELINE_POINTS)]
-        if chunked and chunked.chunks
-        else None,
+        "labels": [printable(f"{op.name} in {module_name(op.module)}") for op in ops],
+        "series": {name: [by_op[index] for index in points] for name, by_op in timeline.series().items()},
+        "chunked": with_chunks,
         "peak": [timeline.peak_index, timeline.peak_bytes],
     }
 
 
-def _roofline(roofline: Roofline) -> dict[str, Any]:
-    modules = [(name, roofline.modules[name]) for name in roofline._leaves]
-    return {
-        "roof": roofline._roof,
-        "bandwidth": roofline.device.bandwidth,
-        "points": [
-            [
-                text.printable(name),
-                each.intensity,
-                each.flops / each.min_seconds,
-                each.min_seconds,
-                each.bound,
-            ]
-            for name, each in modules
-        ],
-    }
-
-
-def report_page(
-    report: Report, device: Device | str | None, chunks: Iterable[Chunk] | None, config: CrossbarConfig | None
-) -> str:
-    queries, graph, timeline = report._queries, report._graph, report._timeline
-    chunked = roofline = crossbar = None
-    if chunks is not None:
-        chunked = Timeline(queries.detailed_graph("a chunk plan"), "eager", chunks, report._mode)
-    if device is not None or (timeline is not None and report._lead != CUSTOM.name):
-        roofline = Roofline(
-            queries, device if isinstance(device, Device) else Device.preset(device or _DEFAULT_DEVICE)
-        )
-    if config is not None or (graph.run.activity and timeline is not None):
-        crossbar = price_crossbars(queries, config or CrossbarConfig())
-    figures = [("parameters", text.format_count(graph.parameter_counts[0]), False)]
-    for metric, column in report._totals(report._mode).items():
-        title = metric_named(metric).label or metric_named(metric).title
-        incomplete = bool(queries.gaps(report._counts[metric], metric))
-        figures.append((title, metric_named(metric).unit.short(column[0]), incomplete))
-    if timeline is not None:
-        figures.append(("peak memory", text.format_bytes(timeline.peak_bytes), bool(graph.run.gaps)))
-    if crossbar is not None:
-        figures.append(("crossbar energy", text.format_energy(crossbar.energy_pj), crossbar._unmapped))
-    data = {
-        "tree": _tree(report),
-        "timeline": timeline and _timeline(timeline, chunked),
-        "roofline": roofline and _roofline(roofline),
-    }
-    return (
-        _templates()
-        .get_template("report.html")
-        .render(
-            title=report._title(),
-            conditions=report._conditions(),
-            figures=figures,
-            gaps=report._gaps(),
-            remarks=report._remarks(),
-            versions=graph.run.versions,
-            table=report._table(),
-            timeline=timeline,
-            chunked=chunked,
-            plan=chunks if isinstance(chunks, ChunkPlan) else None,
-            roofline=roofline,
-            device_chosen=device is not None,
-            crossbar=crossbar,
-            data=data,
-        )
-    )
-
-
-def diff_page(result: Diff) -> str:
-    table = result._table()
-    figures = [
-        (
-            metric.replace("_", " "),
-            *(units()[metric].short(total) for total in (each.before, each.after)),
-            each,
-        )
-        for metric, each in result.items()
+def _roofline(roofline: Roofline) -> Json:
+    points = [
+        [printable(name), point.intensity, point.flops / point.min_seconds, point.min_seconds, point.bound]
+        for name, point in roofline.points().items()
     ]
-    header, *cells = table.cells(str, "")
-    title = " to ".join(dict.fromkeys(name or "recorded code" for name in result._titles))
-    return (
-        _templates()
-        .get_template("diff.html")
-        .render(
-            title=f"Diff: {title}",
-            figures=figures,
-            gaps=result._gaps(),
-            remarks=result._remarks,
-            header=header,
-            rows=list(zip(table.rows, cells)),
-        )
-    )
+    return {"roof": roofline.roof, "bandwidth": roofline.device.bandwidth, "points": points}

@@ -7,8 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec import UNSET
 
-from jitcount.counting.pricing import SavedCounts
-from jitcount.counting.settings import Settings
+from jitcount.counting.settings import SavedCounts, Settings
 from jitcount.graph import (
     UNTAGGED,
     Activity,

@@ -8,7 +8,7 @@ from math import prod
 from jitcount.counting.settings import Settings
 from jitcount.errors import JitcountError
 from jitcount.graph import Call, Graph, Inputs, Op, Synapse, walk
-from jitcount.handles import CUSTOM, METRICS
+from jitcount.handles import all_metrics
 from jitcount.handles.crossbar import map_layer
 from jitcount.saved.version1 import Document
 from jitcount.values import Value
@@ -116,7 +116,7 @@ def check_value(value: Value) -> None:
 
 def check_graph(graph: Graph, settings: Settings) -> None:
     """What is easier to check once the references are resolved."""
-    _require(settings.metric in (*METRICS, CUSTOM.name), f"its metric {settings.metric!r} is unknown")
+    _require(settings.metric in all_metrics(), f"its metric {settings.metric!r} is unknown")
     _check_kernels(graph)
     for op in walk(graph.ops):
         if op.children is not None:

@@ -43,11 +43,11 @@ function visibleRows() {
 
 function valueCell(module, column, uncalled) {
   const mode = tree.modes[view.mode], value = mode.values[column][module], missing = mode.missing[column][module];
-  if (column > 0 && uncalled) return element("td", { class: "number muted", title: "never called" }, "–");
+  if (column > 0 && uncalled && !missing) return element("td", { class: "number muted", title: "never called" }, "–");
   const share = (100 * value) / (mode.values[column][0] || 1);
   const [owner, caller] = ["owner", "caller"].map((each) => tree.modes[each].values[column][module].toLocaleString("en"));
   const exact = owner === caller ? owner : `owner ${owner}, caller ${caller}`;
-  const title = `${exact} (${share.toFixed(1)}%)${missing ? `; incomplete: unsupported op ${missing}` : ""}`;
+  const title = `${exact} (${share.toFixed(1)}%)${missing ? `; incomplete: ${missing}` : ""}`;
   const mark = missing ? [element("span", { class: "mark" }, "*")] : [];
   return element("td", { class: "number share", style: `--share: ${share}%`, title }, format(column, value), ...mark);
 }

@@ -1,0 +1,47 @@
+"""What a data loader's batch holds: the model's inputs, and how many samples."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from jitcount.capture.base.describe import tensors_in
+from jitcount.errors import BadValueError
+
+
+def required_arguments(function: Callable[..., Any]) -> int | None:
+    """How many positional arguments it needs, or None if that cannot be told."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return None
+    positional = [
+        each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+    ]
+    if not positional and any(each.kind is each.VAR_POSITIONAL for each in parameters):
+        return None
+    return len([each for each in positional if each.default is each.empty])
+
+
+def inputs_in(batch: Any, model: nn.Module) -> Any:
+    """A loader's `(x, y)` holds labels too, so the model gets as many items as its forward needs."""
+    if not isinstance(batch, (list, tuple)):
+        return batch
+    return tuple(batch[: required_arguments(model.forward) or 1])
+
+
+def count_samples(batch: Any, inputs: Any, batch_dim: int | None) -> int:
+    """Along `batch_dim` of the first input. With none, labels tell best, since time may come first."""
+    given = tensors_in(inputs)
+    if batch_dim is None:
+        given_ids = set(map(id, given))
+        labels = [tensor for tensor in tensors_in(batch) if tensor.dim() == 1 and id(tensor) not in given_ids]
+        if labels:
+            return len(labels[-1])
+        batch_dim = 0
+    if not given or not -given[0].dim() <= batch_dim < given[0].dim():
+        raise BadValueError(f"cannot count a batch's samples: it has no input with a dimension {batch_dim}")
+    return given[0].shape[batch_dim]

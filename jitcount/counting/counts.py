@@ -1,0 +1,126 @@
+"""Adds priced ops up the module tree."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, get_args
+
+from jitcount.counting.pricing import Entry
+from jitcount.gaps import Gap, merged
+from jitcount.graph import Graph, Number, Phase
+
+# Counts are ints unless a handle of the user's returns fractions, which a type cannot say.
+Amounts = dict[str, Any]
+
+
+class Counts:
+    """One metric over one graph. Lists run over the graph's modules, and `mode` is an ancestor mode."""
+
+    def __init__(self, graph: Graph, metric: str, entries: Iterable[Entry]) -> None:
+        self.graph = graph
+        self.metric = metric
+        self.entries = list(entries)
+        self._missing = [entry for entry in self.entries if entry.unsupported]
+        self._totals: dict[str, list[Amounts]] = {}
+        self._unsupported: dict[str, list[Amounts]] = {}
+
+    def totals(self, mode: str) -> list[Amounts]:
+        """Each module's counts, by label."""
+        if mode not in self._totals:
+            by_scope = ((entry.op.scope, entry.counts) for entry in self.entries)
+            self._totals[mode] = add_up(self.graph, by_scope, mode)
+        return self._totals[mode]
+
+    def by_name(self, mode: str) -> Amounts:
+        """Each module's count, by its name."""
+        modules = zip(self.graph.modules, self.totals(mode))
+        return {module.name: sum(by_label.values()) for module, by_label in modules}
+
+    def by_phase(self, mode: str) -> list[Amounts]:
+        """Each module's count in each phase."""
+        by_scope: Iterable[tuple[int, Amounts]]
+        by_scope = ((entry.op.scope, {entry.op.phase: entry.amount}) for entry in self.entries)
+        zeros = dict.fromkeys(get_args(Phase), 0)
+        return [zeros | by_phase for by_phase in add_up(self.graph, by_scope, mode)]
+
+    def within(self, module: str, mode: str) -> list[Entry]:
+        """The entries that make up one module's count."""
+        graph = self.graph
+        index = graph.module_index(module)
+        scopes = {scope for scope in range(len(graph.scopes)) if index in graph.ancestors(scope, mode)}
+        return [entry for entry in self.entries if entry.op.scope in scopes]
+
+    def unsupported(self, mode: str) -> list[Amounts]:
+        """The calls that each module's count leaves out, by operator."""
+        if mode not in self._unsupported:
+            by_scope = ((entry.op.scope, {entry.operator: entry.unsupported}) for entry in self._missing)
+            self._unsupported[mode] = add_up(self.graph, by_scope, mode)
+        return self._unsupported[mode]
+
+    @cached_property
+    def gaps(self) -> list[Gap]:
+        """Why the root's count is incomplete."""
+        return self.gaps_of(self._missing)
+
+    def gaps_of(self, entries: Iterable[Entry]) -> list[Gap]:
+        """Why the sum of these entries is incomplete."""
+        own = [
+            Gap(
+                "unsupported",
+                entry.operator,
+                self.graph.module_of(entry.op).name,
+                self.metric,
+                entry.unsupported,
+            )
+            for entry in entries
+            if entry.unsupported
+        ]
+        return self.graph.gaps + merged(own)
+
+    def gaps_in(self, module: int, mode: str) -> list[Gap]:
+        """Why one module's count is incomplete."""
+        name = self.graph.modules[module].name
+        calls = self.unsupported(mode)[module]
+        own = [Gap("unsupported", operator, name, self.metric, count) for operator, count in calls.items()]
+        return self.graph.gaps + own
+
+
+def add_up(graph: Graph, items: Iterable[tuple[int, Mapping[str, Number]]], mode: str) -> list[Amounts]:
+    """Labelled amounts by scope become labelled totals by module."""
+    # There are far fewer scopes than ops, so each scope's ancestors are visited only once.
+    by_scope: dict[int, Amounts] = {}
+    for scope, amounts in items:
+        if amounts:
+            add_into(by_scope.setdefault(scope, {}), amounts)
+    by_module: list[Amounts] = [{} for _ in graph.modules]
+    for scope, amounts in by_scope.items():
+        for module in graph.ancestors(scope, mode):
+            add_into(by_module[module], amounts)
+    return by_module
+
+
+def add_into(totals: Amounts, amounts: Mapping[str, Number]) -> None:
+    """Adds each amount to the total of its label."""
+    for label, amount in amounts.items():
+        totals[label] = totals.get(label, 0) + amount
+
+
+def add(first: Any, second: Any) -> Any:
+    """Adds dicts key by key, lists item by item, and all else with `+`."""
+    if isinstance(first, dict):
+        in_both = {key: add(first[key], second[key]) for key in first.keys() & second.keys()}
+        return first | second | in_both
+    if isinstance(first, list):
+        return list(map(add, first, second))
+    return first + second
+
+
+def uncalled(graph: Graph, mode: str) -> set[str]:
+    """The modules whose calls would have been seen, and that had none."""
+    called = {scope.module for scope in graph.scopes}
+    if mode == "owner":
+        called = {owner for module in called for owner in graph.owners(module)}
+    return {
+        module.name for index, module in enumerate(graph.modules) if module.watched and index not in called
+    }

@@ -1,0 +1,63 @@
+"""Several metrics side by side, op by op, for the models of time and energy.
+
+A handle belongs to one metric, so the same work can be one entry of a traced op under one metric, and
+several entries of its kernels under another. Such work is taken as a whole.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from jitcount.counting.counts import Counts
+from jitcount.counting.pricing import Entry
+from jitcount.graph import Number, Op, walk
+
+
+class Work(Struct, gc=False):
+    """A kernel, or an op that some handle prices whole."""
+
+    op: Op
+    entries: dict[str, list[Entry]]  # by metric; there are none where the user has it ignored
+
+    def amount(self, metric: str) -> Number:
+        """Its count."""
+        return sum([entry.amount for entry in self.entries[metric]])
+
+    def is_unsupported(self, metric: str) -> bool:
+        """Whether its count is incomplete."""
+        return any(entry.unsupported for entry in self.entries[metric])
+
+    def has_handle(self, metric: str) -> bool:
+        """Whether a handle of the user's priced it."""
+        return any(entry.by_handle for entry in self.entries[metric])
+
+    def is_waived(self, metric: str) -> bool:
+        """Whether the user says that it costs nothing, by a handle that is None or gives zero."""
+        return not self.entries[metric] or (self.has_handle(metric) and not self.amount(metric))
+
+
+def side_by_side(metrics: Sequence[Counts]) -> list[Work]:
+    """The work that these counts of one graph are made of."""
+    priced_with: dict[Op, Op] = {}
+    for counts in metrics:
+        for entry in counts.entries:
+            if entry.op.children:
+                priced_with.update(dict.fromkeys(walk(entry.op.children), entry.op))
+
+    work: dict[Op, Work] = {}
+    for counts in metrics:
+        for entry in counts.entries:
+            outermost = entry.op
+            while outermost in priced_with:
+                outermost = priced_with[outermost]
+            if outermost not in work:
+                work[outermost] = Work(outermost, {each.metric: [] for each in metrics})
+            work[outermost].entries[counts.metric].append(entry)
+    return list(work.values())
+
+
+def contractions_in(entry: Entry) -> list[Op]:
+    """The kernels that multiply and accumulate within a priced op."""
+    return [op for op in walk([entry.op]) if op.synapse is not None]

@@ -1,0 +1,125 @@
+"""What all energy models share, so that each is one file.
+
+A model reads the pricer's entries from a `Ledger`, so the user's handles and ignored ops apply to it. It
+charges each piece of work or says why it cannot, and returns a subclass of `Energy`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import ClassVar, TypeVar
+
+from jitcount.counting.counts import Amounts, add, add_up
+from jitcount.counting.queries import Queries
+from jitcount.counting.settings import ANCESTOR_MODES
+from jitcount.counting.work import side_by_side
+from jitcount.display.table import Tabular
+from jitcount.errors import BadValueError
+from jitcount.gaps import Gap, GapKind, explain, merged
+from jitcount.graph import Number, Op
+
+Self = TypeVar("Self", bound="Energy")
+
+
+@dataclass(frozen=True)
+class Account:
+    """What a ledger came to."""
+
+    amounts: dict[str, dict[str, Amounts]]  # by ancestor mode, module and label
+    ancestor_mode: str  # the analysis's own
+    gaps: list[Gap]
+    gaps_by_module: dict[str, list[Gap]]  # in that mode, and without those of the whole run
+    remarks: list[str]  # reasons for doubt, which leave no work out
+
+    def gaps_in(self, module: str) -> list[Gap]:
+        """Why one module's amounts are too low."""
+        return [gap for gap in self.gaps if gap.kind == "run"] + self.gaps_by_module.get(module, [])
+
+    def __add__(self, other: Account) -> Account:
+        gaps_by_module = dict(self.gaps_by_module)
+        for module, gaps in other.gaps_by_module.items():
+            gaps_by_module[module] = merged(gaps_by_module.get(module, []) + gaps)
+        return Account(
+            amounts=add(self.amounts, other.amounts),
+            ancestor_mode=self.ancestor_mode,
+            gaps=merged(self.gaps + other.gaps),
+            gaps_by_module=gaps_by_module,
+            remarks=list(dict.fromkeys(self.remarks + other.remarks)),
+        )
+
+
+class Ledger:
+    """Hands a model the run's work under the metrics that it reads, and collects what it charges."""
+
+    def __init__(self, queries: Queries, question: str, metrics: Sequence[str], activity: bool) -> None:
+        self.graph = queries.detailed_graph(question, activity)
+        self.work = side_by_side([queries.unchecked_counts(metric) for metric in metrics])
+        self._queries = queries
+        self._charges: list[tuple[int, Mapping[str, Number]]] = []
+        self._left_out: list[tuple[int, Gap]] = []
+        self._doubts: dict[str, None] = {}
+
+    def charge(self, op: Op, amounts: Mapping[str, Number]) -> None:
+        """Adds labelled amounts to the op's module and its ancestors."""
+        self._charges.append((op.scope, amounts))
+
+    def leave_out(self, op: Op, kind: GapKind, cause: str) -> None:
+        """The model cannot price this op, so its result is incomplete."""
+        self._left_out.append((op.scope, Gap(kind, cause, self.graph.module_of(op).name)))
+
+    def doubt(self, sentence: str) -> None:
+        """The model prices the work, but may not apply to it. `strict` refuses that too."""
+        self._doubts[sentence] = None
+
+    def close(self) -> Account:
+        """Raises under `strict` if anything was left out or is in doubt."""
+        graph, own_mode = self.graph, self._queries.settings.ancestor_mode
+        gaps = graph.gaps + merged(gap for _, gap in self._left_out)
+        doubts = list(self._doubts)
+        self._queries.check_strict(gaps, doubts)
+
+        names = [module.name for module in graph.modules]
+        amounts: dict[str, dict[str, Amounts]] = {}
+        for mode in ANCESTOR_MODES:
+            amounts[mode] = dict(zip(names, add_up(graph, self._charges, mode)))
+        gaps_by_module: dict[str, list[Gap]] = {}
+        for scope, gap in self._left_out:
+            for module in graph.ancestors(scope, own_mode):
+                gaps_by_module.setdefault(names[module], []).append(gap)
+        return Account(amounts, own_mode, gaps, gaps_by_module, doubts + graph.run.activity_caveats())
+
+
+@dataclass(frozen=True, repr=False)
+class Energy(Tabular):
+    """The result of an energy model. Two add with `+` if their terms are equal; all other fields add up."""
+
+    TERMS: ClassVar[tuple[str, ...]]  # the fields that say what was assumed
+    UNLIKE: ClassVar[str]  # what to call results whose terms differ
+
+    account: Account
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """Why the energy is too low."""
+        return self.account.gaps
+
+    @property
+    def warnings(self) -> list[str]:
+        """Why the energy is incomplete or in doubt."""
+        return explain(self.gaps) + self.account.remarks
+
+    def figures(self) -> dict[str, float]:
+        """Its totals in picojoules, by the names that they have among other results."""
+        raise NotImplementedError
+
+    def __add__(self: Self, other: Self) -> Self:
+        if not isinstance(other, type(self)):
+            return NotImplemented
+        if any(getattr(self, name) != getattr(other, name) for name in self.TERMS):
+            raise BadValueError(f"{self.UNLIKE} do not add")
+        summed = [field.name for field in fields(self) if field.name not in self.TERMS]
+        return replace(self, **{name: add(getattr(self, name), getattr(other, name)) for name in summed})
+
+    def __radd__(self: Self, other: object) -> Self:
+        return self if other == 0 else NotImplemented  # `sum` starts from 0
