@@ -1,10 +1,37 @@
-"""The rules that price one kernel, and the metrics that they make up."""
+"""The rules that price one kernel, and the metrics that they make up.
+
+There are two tables of arithmetic. `contractions` holds the kernels that multiply and accumulate, from
+which several metrics follow. `arithmetic` holds the FLOPs of all others. Rule files fill them, one file a
+topic. `memory` needs no rule for most kernels, and keeps its own exceptions. Nothing here imports torch.
+"""
 
 from jitcount.display.text import Unit
 from jitcount.errors import check_name
-from jitcount.handles import activations, attention, crossbar, flops, macs, memory, synops  # noqa: F401
+from jitcount.handles import activations, crossbar, flops, macs, memory, synops
 from jitcount.handles.ignored import IGNORED_OPS
 from jitcount.handles.registry import Handle, Metric
+
+# isort: split
+# The rule files; list a new one here. Importing one enters its rules in the tables. Python runs this file
+# before it hands out any module of the package, so nobody sees a table half full.
+from jitcount.handles import (  # noqa: F401
+    attention,
+    convolutions,
+    elementwise,
+    embeddings,
+    fourier,
+    interpolation,
+    losses,
+    neurons,
+    norms,
+    optimizers,
+    pooling,
+    products,
+    quantization,
+    recurrent,
+    reductions,
+    scatters,
+)
 
 __all__ = ["IGNORED_OPS", "Handle"]
 

@@ -2,88 +2,116 @@
 
 from __future__ import annotations
 
+from functools import partial
 from math import prod
 
 from jitcount.graph import Inputs
-from jitcount.handles.contractions import NORMALISE, SOFTMAX, SOFTMAX_BACKWARD, Contraction, register
+from jitcount.handles.arithmetic import NORMALISE, SOFTMAX, SOFTMAX_BACKWARD
+from jitcount.handles.contractions import CONTRACTIONS, Contraction
 from jitcount.handles.registry import Outputs, given
 
-# Operands are (batch, heads, tokens, width).
+# The forward kernels whose operands are (batch, heads, tokens, width).
 HEADS_FIRST = """
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
     _scaled_dot_product_fused_attention_overrideable _scaled_dot_product_attention_math_for_mps
     _cudnn_attention_forward higher_order::flex_attention
 """
-# Operands are (batch, tokens, heads, width).
-_TOKENS_FIRST = "_flash_attention_forward _efficient_attention_forward"
-_BACKWARD = """
-    _scaled_dot_product_flash_attention_for_cpu_backward _scaled_dot_product_flash_attention_backward
-    _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward
-    _scaled_dot_product_fused_attention_overrideable_backward _cudnn_attention_backward
-    _flash_attention_backward _efficient_attention_backward
-"""
 
 
-def _score_count(inputs: Inputs) -> int | None:
+def _score_count(inputs: Inputs, token_dim: int) -> int | None:
     """Entries of the score matrix, or None where the sequence lengths are data."""
     query, key = inputs["query"], inputs["key"]
-    tokens_first = inputs.schema.name.startswith(("aten::_flash_attention", "aten::_efficient_attention"))
     if query.stored is not None or given(inputs.get("cum_seq_q", "cu_seqlens_q")):
         return None
-    return prod(query.dims[:-1]) * key.dims[1 if tokens_first else -2]
+    queries = prod(query.dims[:-1])  # of all heads and sequences
+    return queries * key.dims[token_dim]
 
 
-def _per_score(inputs: Inputs) -> int:
-    """The scale, the softmax, and a mask if one is added."""
-    return 1 + SOFTMAX + given(inputs.get("attn_mask", "attn_bias", "bias", "mask"))
+def _flops_per_score(inputs: Inputs) -> int:
+    flops = 1 + SOFTMAX  # 1: the scale
+    if given(inputs.get("attn_mask", "attn_bias", "bias", "mask")):
+        flops += 1
+    return flops
 
 
-@register(f"{HEADS_FIRST} {_TOKENS_FIRST}")
-def _attention(inputs: Inputs, outputs: Outputs) -> Contraction | None:
-    scores = _score_count(inputs)
+def _attention(inputs: Inputs, outputs: Outputs, token_dim: int) -> Contraction | None:
+    scores = _score_count(inputs, token_dim)
     if scores is None:
         return None
-    widths = inputs["query"].dims[-1] + inputs["value"].dims[-1]
-    return Contraction(scores * widths, scores + outputs[0].numel, scores * _per_score(inputs))
-
-
-@register(_BACKWARD)
-def _attention_backward(inputs: Inputs, outputs: Outputs) -> Contraction | None:
-    scores = _score_count(inputs)
-    if scores is None:
-        return None
-    # The scores are made again; then come the gradients of value, scores, query and key.
-    widths = 3 * inputs["query"].dims[-1] + 2 * inputs["value"].dims[-1]
-    made = 2 * scores + sum(gradient.numel for gradient in outputs[:3])
-    return Contraction(scores * widths, made, scores * (_per_score(inputs) + SOFTMAX_BACKWARD))
-
-
-@register("_native_multi_head_attention")
-def _multi_head(inputs: Inputs, outputs: Outputs) -> Contraction:
-    # The fast path takes self-attention only. It pads a ragged batch for the scores alone.
-    source, width = inputs[0], inputs["embed_dim"].value
-    heads = inputs.get("num_head", "num_heads").value
-    scores = prod(source.dims[:-1]) * source.dims[-2] * heads
-    averaged = bool(inputs.get("need_weights").value and inputs.get("average_attn_weights").value)
+    query_width, value_width = inputs["query"].dims[-1], inputs["value"].dims[-1]
     return Contraction(
-        macs=4 * source.numel * width + 2 * scores * (width // heads),
-        activations=5 * source.numel + scores,
-        other_flops=4 * source.numel + scores * (_per_score(inputs) + averaged),
+        macs=scores * (query_width + value_width),
+        activations=scores + outputs[0].numel,
+        other_flops=scores * _flops_per_score(inputs),
     )
 
 
-@register("_transformer_encoder_layer_fwd")
-def _encoder_layer(inputs: Inputs, outputs: Outputs) -> Contraction | None:
-    attention = _multi_head(inputs, outputs)
-    if attention is None:
+def _attention_backward(inputs: Inputs, outputs: Outputs, token_dim: int) -> Contraction | None:
+    scores = _score_count(inputs, token_dim)
+    if scores is None:
         return None
-    elements, width = inputs[0].numel, inputs["embed_dim"].value
-    hidden = elements // width * inputs["ffn_weight_1"].dims[0]
-    biases_and_activation = 2 * hidden + elements
-    norms_and_residuals = 2 * elements * (NORMALISE + 2 + 1)
+    query_width, value_width = inputs["query"].dims[-1], inputs["value"].dims[-1]
+    query_key_value_gradients = sum(gradient.numel for gradient in outputs[:3])
     return Contraction(
-        attention.macs + 2 * hidden * width,
-        attention.activations + hidden + elements,
-        attention.other_flops + biases_and_activation + norms_and_residuals,
+        # At the query's width: the scores again, and the gradients of query and key.
+        # At the value's width: the gradients of scores and value.
+        macs=scores * (3 * query_width + 2 * value_width),
+        activations=2 * scores + query_key_value_gradients,
+        other_flops=scores * (_flops_per_score(inputs) + SOFTMAX_BACKWARD),
+    )
+
+
+CONTRACTIONS.add(HEADS_FIRST, partial(_attention, token_dim=-2))
+CONTRACTIONS.add(
+    """
+    _scaled_dot_product_flash_attention_for_cpu_backward _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward
+    _scaled_dot_product_fused_attention_overrideable_backward _cudnn_attention_backward
+    """,
+    partial(_attention_backward, token_dim=-2),
+)
+# These take (batch, tokens, heads, width).
+CONTRACTIONS.add("_flash_attention_forward _efficient_attention_forward", partial(_attention, token_dim=1))
+CONTRACTIONS.add(
+    "_flash_attention_backward _efficient_attention_backward", partial(_attention_backward, token_dim=1)
+)
+
+
+def _multi_head_attention(inputs: Inputs, outputs: Outputs) -> Contraction:
+    """Self-attention with its projections. A ragged batch is padded for the scores alone."""
+    input, width = inputs[0], inputs["embed_dim"].value
+    heads = inputs.get("num_head", "num_heads").value
+    *batch, padded_tokens, _ = input.dims
+    scores = prod(batch) * heads * padded_tokens * padded_tokens
+    projected = 4 * input.numel  # query, key, value and output
+    per_score = _flops_per_score(inputs)
+    if inputs.get("need_weights").value and inputs.get("average_attn_weights").value:
+        per_score += 1
+    head_width = width // heads
+    return Contraction(
+        macs=projected * width + 2 * scores * head_width,
+        activations=projected + scores + input.numel,  # the last: the weighted values
+        other_flops=projected + scores * per_score,  # each projection has a bias
+    )
+
+
+CONTRACTIONS.add("_native_multi_head_attention", _multi_head_attention)
+
+
+@CONTRACTIONS.register("_transformer_encoder_layer_fwd")
+def _encoder_layer(inputs: Inputs, outputs: Outputs) -> Contraction:
+    attention = _multi_head_attention(inputs, outputs)
+    hidden_width, width = inputs["ffn_weight_1"].dims
+    elements = inputs[0].numel
+    tokens = elements // width
+    hidden_elements = tokens * hidden_width
+    biases = hidden_elements + elements
+    activation = hidden_elements
+    norms = 2 * elements * (NORMALISE + 2)  # 2: a weight and a bias
+    residuals = 2 * elements
+    return Contraction(
+        macs=attention.macs + 2 * tokens * width * hidden_width,
+        activations=attention.activations + hidden_elements + elements,
+        other_flops=attention.other_flops + biases + activation + norms + residuals,
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import prod
+from math import ceil, prod
 from typing import NamedTuple
 
 from jitcount.display.text import Unit
@@ -10,8 +10,9 @@ from jitcount.graph import Inputs, Schema
 from jitcount.handles.contractions import CONVOLUTIONS, FACTORS
 from jitcount.handles.macs import contractions_only
 from jitcount.handles.registry import Metric, Outputs, Rule
+from jitcount.values import Value
 
-DEFAULT_SIZE = 64
+DEFAULT_SIZE = 64  # rows and columns of a crossbar
 
 
 class Layer(NamedTuple):
@@ -21,15 +22,15 @@ class Layer(NamedTuple):
     in_channels: int
     out_channels: int
     kernel_size: tuple[int, ...]
-    sites: int
+    sites: int  # the places where the weights are applied: output pixels, or rows of a product
     input_shape: tuple[int, ...]
     output_shape: tuple[int, ...]
 
     def input_tiles(self, size: int) -> int:
-        return -(-self.in_channels // size)
+        return ceil(self.in_channels / size)
 
     def output_tiles(self, size: int) -> int:
-        return -(-self.out_channels // size)
+        return ceil(self.out_channels / size)
 
     def pe_cycles(self, size: int) -> int:
         return self.groups * self.input_tiles(size) * self.output_tiles(size) * self.sites
@@ -37,27 +38,51 @@ class Layer(NamedTuple):
 
 def map_layer(inputs: Inputs, outputs: Outputs) -> Layer | str:
     """The layer that a contraction runs, or what keeps it off a crossbar."""
-    name, out = inputs.schema.name, outputs[0].dims
+    name = inputs.schema.name
     if name in CONVOLUTIONS:
         if inputs["transposed"].value:
             return "a transposed convolution"
-        weight, groups = inputs["weight"].dims, inputs["groups"].value
-        sites = out[0] * prod(out[2:])
-        return Layer(groups, weight[1], weight[0] // groups, weight[2:], sites, inputs[0].dims, out)
+        return _convolution_layer(inputs, outputs[0])
     if name not in FACTORS or inputs.synapse is None:
         return f"the kernel {name}"
     if inputs.synapse.weight is None:
         return "a product of two activations"
     left, right = FACTORS[name]
-    on_right = inputs.synapse.weight == right
-    weights, source = (inputs[right], inputs[left]) if on_right else (inputs[left], inputs[right])
     inner = inputs[left].dims[-1]
+    if inputs.synapse.weight == right:
+        return _product_layer(inputs[left], inputs[right], inner, outputs[0])
+    return _product_layer(inputs[right], inputs[left], inner, outputs[0])
+
+
+def _convolution_layer(inputs: Inputs, output: Value) -> Layer:
+    out_channels, group_in_channels, *kernel_size = inputs["weight"].dims
+    batch, _, *output_size = output.dims
+    groups = inputs["groups"].value
+    return Layer(
+        groups=groups,
+        in_channels=group_in_channels,
+        out_channels=out_channels // groups,
+        kernel_size=tuple(kernel_size),
+        sites=batch * prod(output_size),
+        input_shape=inputs[0].dims,
+        output_shape=output.dims,
+    )
+
+
+def _product_layer(input: Value, weight: Value, inner: int, output: Value) -> Layer:
+    matrices = weight.dims[0] if len(weight.dims) == 3 else 1
     # A batch of distinct matrices is a grouped layer; a broadcast one is the same layer again.
-    batch = weights.dims[0] if len(weights.dims) == 3 else 1
-    groups = batch if batch > 1 and weights.strides and weights.strides[0] else 1
-    out_channels = prod(weights.dims) // max(batch * inner, 1)
-    sites = prod(source.dims) // max(groups * inner, 1)
-    return Layer(groups, inner, out_channels, (1, 1), sites, source.dims, out)
+    are_distinct = matrices > 1 and weight.strides and weight.strides[0] != 0
+    groups = matrices if are_distinct else 1
+    return Layer(
+        groups=groups,
+        in_channels=inner,
+        out_channels=prod(weight.dims) // max(matrices * inner, 1),
+        kernel_size=(1, 1),
+        sites=prod(input.dims) // max(groups * inner, 1),
+        input_shape=input.dims,
+        output_shape=output.dims,
+    )
 
 
 def _count(inputs: Inputs, outputs: Outputs) -> int | None:

@@ -1,89 +1,90 @@
-"""FLOPs of kernels that work element by element, singly or on lists (foreach and fused optimizers)."""
+"""Kernels that work element by element, on one tensor or on a list of them (foreach)."""
 
 from __future__ import annotations
 
+from functools import partial
+
 from jitcount.graph import Inputs, Schema
-from jitcount.handles.registry import Outputs, Rule, RuleTable, family, names
-from jitcount.values import Value
+from jitcount.handles.arithmetic import ARITHMETIC, is_integral, per_input, per_output
+from jitcount.handles.registry import Outputs, family, names
 
-# FLOPs an element. Any other elementwise kernel costs 1, transcendental functions included.
-_COSTS = {
-    name: cost
-    for cost, operators in {
-        2: "addcmul addcdiv leaky_relu_backward native_dropout native_dropout_backward _add_relu xlogy "
-        "_masked_scale hardsigmoid_backward floor_divide",
-        3: "lerp sigmoid_backward tanh_backward logit_backward elu_backward hardswish_backward "
-        "_prelu_kernel_backward softplus_backward log_sigmoid_backward",
-        5: "silu_backward mish_backward gelu_backward",
-    }.items()
-    for name in names(operators)
-}
-
-# Elementwise, though torch does not tag them so.
-_UNTAGGED = _COSTS.keys() | names(
-    """
-    hardswish hardtanh_backward hardshrink_backward softshrink_backward _prelu_kernel log_sigmoid_forward
-    rrelu_with_noise rrelu_with_noise_backward polar
-    """
-)
-_COMPARISONS = names("eq ne lt le gt ge isnan isinf isneginf isposinf signbit")
+# The elementwise kernels that have a rule by name. torch tags only some of them as pointwise.
+_NAMED: set[str] = set()
 
 
 def is_elementwise(schema: Schema) -> bool:
-    return "pointwise" in schema.tags or family(schema.name) in _UNTAGGED
+    return "pointwise" in schema.tags or family(schema.name) in _NAMED
 
 
-def is_integral(*values: Value) -> bool:
-    """Arithmetic on indices and masks is no floating-point work."""
-    tensors = [tensor for value in values for tensor in value.tensors()]
-    return all(tensor.dtype_name.startswith(("int", "uint", "bool")) for tensor in tensors)
+def _has_scale(inputs: Inputs, arguments: tuple[str, ...]) -> bool:
+    """Whether one of these arguments is a factor other than 1. A list or tensor of factors always is."""
+    scale = inputs.get(*arguments)
+    return scale.kind != "constant" or scale.value not in (None, 1)
 
 
-def _cost(name: str, inputs: Inputs) -> int:
-    scale = inputs.get("value") if name.startswith("aten::addc") else inputs.get("alpha")
-    scaled = name.startswith(("aten::add", "aten::sub", "aten::rsub")) and scale.value not in (None, 1)
-    scaled_by_list = name.startswith("aten::addc") and inputs.get("scalars").kind != "constant"
-    return _COSTS.get(name, 1) + (scaled or scaled_by_list)
+def elementwise_flops(inputs: Inputs, outputs: Outputs, flops: int = 1, scale: tuple[str, ...] = ()) -> int:
+    """`flops` an output element, and 1 more if an argument named in `scale` scales an operand.
 
-
-def _single(inputs: Inputs, outputs: Outputs) -> int:
-    name = family(inputs.schema.name)
-    if is_integral(*inputs) if name in _COMPARISONS else is_integral(*inputs, *outputs):
+    With its defaults, this is the rule of whatever torch tags as pointwise, transcendental functions too.
+    """
+    if is_integral(*inputs, *outputs):
         return 0
-    return outputs[0].numel * _cost(name, inputs)
+    if scale and _has_scale(inputs, scale):
+        flops += 1
+    return outputs[0].numel * flops
 
 
-def _foreach(inputs: Inputs, outputs: Outputs) -> int:
-    name = family(inputs.schema.name).replace("_foreach_", "")
-    cost = 2 if name in ("aten::norm", "aten::powsum") else _cost(name, inputs)
-    tensors = (inputs[0].tensors() or outputs[0].tensors()) if inputs else []
-    return cost * sum(tensor.numel for tensor in tensors if not is_integral(tensor))
+def _add(operators: str, flops: int, scale: tuple[str, ...] = ()) -> None:
+    ARITHMETIC.add(operators, partial(elementwise_flops, flops=flops, scale=scale))
+    _NAMED.update(names(operators))
 
 
-_OPTIMIZERS: RuleTable[Rule] = RuleTable()
+_add("add sub rsub", 1, scale=("alpha",))
+_add("addcmul addcdiv", 2, scale=("value",))
+_add("_add_relu", 2)
+_add("hardswish _prelu_kernel log_sigmoid_forward rrelu_with_noise polar", 1)
+_add("xlogy floor_divide native_dropout native_dropout_backward _masked_scale", 2)
+_add("lerp", 3)
+
+# Backward of activations. ReLU's is tagged pointwise, and so costs 1.
+_add("hardtanh_backward hardshrink_backward softshrink_backward rrelu_with_noise_backward", 1)
+_add("leaky_relu_backward hardsigmoid_backward", 2)
+_add(
+    """
+    sigmoid_backward tanh_backward logit_backward elu_backward hardswish_backward _prelu_kernel_backward
+    softplus_backward log_sigmoid_backward
+    """,
+    3,
+)
+_add("gelu_backward silu_backward mish_backward", 5)
+
+# These pair elements that lie apart, so they are not elementwise to those who follow dimensions.
+ARITHMETIC.add("glu", per_output(2))
+ARITHMETIC.add("glu_backward", per_input(6, "grad_output"))
+ARITHMETIC.add("linalg_cross", per_input(3))
 
 
-@_OPTIMIZERS.register("_fused_sgd")
-def _sgd(inputs: Inputs, outputs: Outputs) -> int:
-    decay, momentum = inputs["weight_decay"].value != 0, inputs["momentum"].value != 0
-    running = momentum and not inputs["is_first_step"].value
-    each = 2 + 2 * decay + running * (2 + (inputs["dampening"].value != 0)) + 2 * inputs["nesterov"].value
-    return inputs[0].numel * (each + inputs["maximize"].value)
+def _foreach(inputs: Inputs, outputs: Outputs, flops: int = 1, scale: tuple[str, ...] = ()) -> int:
+    """As `elementwise_flops`, for each tensor of a list."""
+    # The first argument is a number in `_foreach_pow(2, tensors)`.
+    tensors = inputs[0].tensors() or outputs[0].tensors()
+    if scale and _has_scale(inputs, scale):
+        flops += 1
+    return flops * sum(tensor.numel for tensor in tensors if not is_integral(tensor))
 
 
-@_OPTIMIZERS.register("_fused_adam _fused_adamw")
-def _adam(inputs: Inputs, outputs: Outputs) -> int:
-    decay = (inputs["weight_decay"].value != 0) * (1 if "adamw" in inputs.schema.name else 2)
-    # First moment 3, second moment 4, denominator 3, update 3: as the unfused optimizer runs it.
-    return inputs[0].numel * (13 + decay + inputs["amsgrad"].value + inputs["maximize"].value)
-
-
-@_OPTIMIZERS.register("_fused_adagrad")
-def _adagrad(inputs: Inputs, outputs: Outputs) -> int:
-    return inputs[0].numel * (7 + 2 * (inputs["weight_decay"].value != 0) + inputs["maximize"].value)
-
-
-def find(schema: Schema) -> Rule | None:
-    if is_elementwise(schema):
-        return _single
-    return _foreach if schema.name.startswith("aten::_foreach_") else _OPTIMIZERS.get(schema)
+ARITHMETIC.add(
+    """
+    _foreach_abs _foreach_acos _foreach_asin _foreach_atan _foreach_ceil _foreach_clamp_max
+    _foreach_clamp_min _foreach_cos _foreach_cosh _foreach_div _foreach_erf _foreach_erfc _foreach_exp
+    _foreach_expm1 _foreach_floor _foreach_frac _foreach_lgamma _foreach_log _foreach_log10 _foreach_log1p
+    _foreach_log2 _foreach_max _foreach_maximum _foreach_minimum _foreach_mul _foreach_neg _foreach_pow
+    _foreach_reciprocal _foreach_round _foreach_rsqrt _foreach_sigmoid _foreach_sign _foreach_sin
+    _foreach_sinh _foreach_sqrt _foreach_tan _foreach_tanh _foreach_trunc
+    """,
+    _foreach,
+)
+ARITHMETIC.add("_foreach_add _foreach_sub", partial(_foreach, scale=("alpha",)))
+ARITHMETIC.add("_foreach_addcmul _foreach_addcdiv", partial(_foreach, flops=2, scale=("value", "scalars")))
+ARITHMETIC.add("_foreach_norm _foreach_powsum", partial(_foreach, flops=2))
+ARITHMETIC.add("_foreach_lerp", partial(_foreach, flops=3))

@@ -76,4 +76,5 @@ MOVEMENT = (
 
 
 def only_moves(schema: Schema) -> bool:
+    """Whether a kernel has memory traffic but no FLOPs."""
     return family(schema.name) in MOVEMENT or "view_copy" in schema.tags

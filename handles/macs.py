@@ -13,11 +13,12 @@ from jitcount.handles.registry import Metric, Outputs, Rule, names, zero
 # They contract nothing, though their FLOPs depend on data and so have no rule.
 _NO_CONTRACTION = names(
     """
-    nms roi_pool ps_roi_pool _roi_align_backward _roi_pool_backward _ps_roi_align_backward
-    _ps_roi_pool_backward aten::_ctc_loss aten::_ctc_loss_backward aten::_cudnn_ctc_loss aten::histogram
-    aten::segment_reduce aten::multilabel_margin_loss_forward aten::multilabel_margin_loss_backward
-    """,
-    "torchvision",
+    _ctc_loss _ctc_loss_backward _cudnn_ctc_loss histogram segment_reduce
+    multilabel_margin_loss_forward multilabel_margin_loss_backward
+    torchvision::nms torchvision::roi_pool torchvision::ps_roi_pool
+    torchvision::_roi_align_backward torchvision::_ps_roi_align_backward
+    torchvision::_roi_pool_backward torchvision::_ps_roi_pool_backward
+    """
 )
 
 
@@ -25,7 +26,9 @@ def contractions_only(schema: Schema, rule: Rule) -> Rule | None:
     """`rule` for a contraction, zero for a kernel known to be none, and nothing for an unknown one."""
     if CONTRACTIONS.get(schema):
         return rule
-    return zero if schema.name in _NO_CONTRACTION or flops.find_plain(schema) else None
+    if schema.name in _NO_CONTRACTION or flops.find_plain(schema):
+        return zero
+    return None
 
 
 def count(inputs: Inputs, outputs: Outputs) -> int | None:

@@ -1,4 +1,8 @@
-"""The `memory` metrics: bytes that each kernel must read and write, mostly from its schema alone."""
+"""The `memory` metrics: bytes that each kernel must read and write.
+
+A kernel reads its operands and writes its results, so its schema is enough. `unread` has the arguments that
+a kernel does not read at all, and two tables here have the other exceptions.
+"""
 
 from __future__ import annotations
 
@@ -8,138 +12,128 @@ from math import prod
 from jitcount.display.text import BYTES
 from jitcount.graph import UNSEEN_KERNEL, Inputs, Schema
 from jitcount.handles.contractions import CONTRACTIONS
-from jitcount.handles.ignored import OVERWRITING, SHAPE_ONLY
-from jitcount.handles.registry import Metric, Outputs, Rule, RuleTable, family, names
+from jitcount.handles.embeddings import BAGS, bag_elements
+from jitcount.handles.registry import Metric, Outputs, Rule, RuleTable
 from jitcount.handles.scatters import SCATTERS, accumulates, touched_elements
+from jitcount.handles.unread import unread_arguments
 from jitcount.values import Value
 
-_LOOKUPS = names(
-    "embedding gather index _unsafe_index _unsafe_masked_index index_select take masked_select narrow_copy "
-    "select_copy slice_copy quantized::embedding_byte quantized::embedding_4bit"
-)
-_BAGS = names(
-    "_embedding_bag _embedding_bag_forward_only quantized::embedding_bag_byte quantized::embedding_bag_4bit"
-)
 
-# Arguments that a kernel takes but does not read.
-_UNREAD: RuleTable[Callable[[Inputs], set[str]]] = RuleTable()
-_UNREAD.add(
-    """
-    max_pool2d_with_indices_backward max_pool3d_with_indices_backward adaptive_max_pool2d_backward
-    adaptive_max_pool3d_backward fractional_max_pool2d_backward fractional_max_pool3d_backward
-    avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
-    reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward
-    replication_pad2d_backward replication_pad3d_backward nll_loss_backward nll_loss2d_backward
-    """,
-    lambda inputs: {"self"},
-)
-
-
-@_UNREAD.register("addmm baddbmm addmv addbmm addr _addmm_activation")
-def _unused_bias(inputs: Inputs) -> set[str]:
-    return {"self"} if inputs["beta"].value == 0 else set()
-
-
-@_UNREAD.register("mkldnn_rnn_layer mkldnn_rnn_layer_backward")
-def _stand_in_biases(inputs: Inputs) -> set[str]:
-    return set() if inputs["has_biases"].value else set(inputs.schema.arguments[3:5])
-
-
-@_UNREAD.register("_cudnn_rnn _cudnn_rnn_backward")
-def _flat_copy_of_weights(inputs: Inputs) -> set[str]:
-    return {"weight_buf"}
-
-
-@_UNREAD.register("convolution_backward convolution_backward_overrideable")
-def _convolution_backward(inputs: Inputs) -> set[str]:
-    for_input, for_weight, _ = inputs["output_mask"].value
-    return {name for name, needed in (("weight", for_input), ("input", for_weight)) if not needed}
-
-
-@_UNREAD.register(
-    "native_batch_norm_backward batch_norm_backward native_layer_norm_backward native_group_norm_backward "
-    "_fused_rms_norm_backward"
-)
-def _norm_backward(inputs: Inputs) -> set[str]:
-    for_input, for_weight = inputs["output_mask"].value[:2]
-    frozen = inputs.get("train", "update").value is False
-    unread = {"bias", *(("save_mean", "save_invstd", "save_var") if frozen else _RUNNING_STATISTICS)}
-    if not for_input:
-        unread.add("weight")
-    if not for_weight and (frozen or not for_input):
-        unread |= {"input", "mean", "save_mean", "running_mean"}
-    if not for_weight and not for_input:
-        unread |= {"rstd", "save_invstd", "save_var", "running_var"}
-    return unread
-
-
-_RUNNING_STATISTICS = ("running_mean", "running_var")
-
-
-def distinct_bytes(value: Value) -> int:
+def _distinct_bytes(value: Value) -> int:
     """Bytes of a tensor's distinct elements: a broadcast or overlapping view holds fewer than it shows."""
     if value.kind != "tensor":
-        return sum(map(distinct_bytes, value.items))
+        return sum(map(_distinct_bytes, value.items))
     if value.strides is None or 0 in value.dims:
         return value.nbytes
-    walked = [(size, stride) for size, stride in zip(value.dims, value.strides) if stride]
-    span = 1 + sum((size - 1) * stride for size, stride in walked)
-    return min(prod(size for size, _ in walked), span) * value.itemsize
+    not_broadcast = [(size, stride) for size, stride in zip(value.dims, value.strides) if stride != 0]
+    shown = prod(size for size, _ in not_broadcast)
+    spanned = 1 + sum((size - 1) * stride for size, stride in not_broadcast)
+    return min(shown, spanned) * value.itemsize
 
 
-def _first_argument_bytes(inputs: Inputs, outputs: Outputs) -> int | None:
-    """What a kernel reads of its first argument, where that is not all of it."""
-    name, first = family(inputs.schema.name), inputs[0]
-    in_place = 0 in inputs.schema.written
-    if name in SHAPE_ONLY or (name in OVERWRITING and (in_place or name in ("aten::fill", "aten::copy"))):
-        return 0
-    itemsize = (first.items[0] if first.kind == "opaque" and first.items else first).itemsize
-    if name in _LOOKUPS:
-        return outputs[0].numel * itemsize
-    if name in _BAGS:
-        return inputs["indices"].numel * outputs[0].dims[-1] * itemsize
-    if name in ("aten::nll_loss_forward", "aten::nll_loss2d_forward"):
-        return inputs["target"].numel * itemsize
-    if name in SCATTERS and in_place:
-        return touched_elements(inputs) * itemsize if accumulates(inputs) else 0
-    return None
+# Reading
+
+# Kernels that pick elements out of their first argument: the bytes that they read of it.
+PARTLY_READ: RuleTable[Callable[[Inputs, Outputs], int]] = RuleTable()
+
+
+def _table_itemsize(table: Value) -> int:
+    is_packed = table.kind == "opaque" and table.items
+    return table.items[0].itemsize if is_packed else table.itemsize
+
+
+@PARTLY_READ.register(
+    """
+    embedding gather index _unsafe_index _unsafe_masked_index index_select take masked_select
+    narrow_copy select_copy slice_copy quantized::embedding_byte quantized::embedding_4bit
+    """
+)
+def _lookup_reads(inputs: Inputs, outputs: Outputs) -> int:
+    return outputs[0].numel * _table_itemsize(inputs[0])
+
+
+@PARTLY_READ.register(BAGS)
+def _bag_reads(inputs: Inputs, outputs: Outputs) -> int:
+    return bag_elements(inputs, outputs) * _table_itemsize(inputs[0])
+
+
+@PARTLY_READ.register("nll_loss_forward nll_loss2d_forward")
+def _likelihood_reads(inputs: Inputs, outputs: Outputs) -> int:
+    return inputs["target"].numel * inputs[0].itemsize
+
+
+@PARTLY_READ.register(" ".join(SCATTERS))
+def _scatter_reads(inputs: Inputs, outputs: Outputs) -> int:
+    target = inputs[0]
+    if 0 not in inputs.schema.written:
+        return _distinct_bytes(target)  # out of place, it copies the target first
+    if accumulates(inputs):
+        return touched_elements(inputs) * target.itemsize
+    return 0
 
 
 def _read(inputs: Inputs, outputs: Outputs) -> int:
     schema = inputs.schema
-    rule = _UNREAD.get(schema)
-    unread = rule(inputs) if rule else ()
-    sizes = [
-        0 if index in schema.outs or name in unread else distinct_bytes(value)
-        for index, (name, value) in enumerate(zip(schema.arguments, inputs))
-    ]
-    first = _first_argument_bytes(inputs, outputs) if sizes else None
-    return sum(sizes) if first is None else first + sum(sizes[1:])
+    unread, partly_read = unread_arguments(inputs), PARTLY_READ.get(schema)
+    total = 0
+    for position, (name, value) in enumerate(zip(schema.arguments, inputs)):
+        if position == 0 and partly_read is not None:
+            total += partly_read(inputs, outputs)
+        elif position not in schema.outs and name not in unread:
+            total += _distinct_bytes(value)
+    return total
+
+
+# Writing
+
+# Kernels that write less than their schemas say: all the bytes that they write.
+PARTLY_WRITTEN: RuleTable[Callable[[Inputs, Outputs], int]] = RuleTable()
+
+
+def _declared_writes(inputs: Inputs, outputs: Outputs) -> int:
+    """The arguments that a kernel changes in place, and the results that are asked of it."""
+    schema = inputs.schema
+    in_place = sum(_distinct_bytes(inputs[position]) for position in schema.written)
+    if "returns_argument" in schema.tags:
+        return in_place
+    mask = inputs.get("output_mask", "grad_input_mask").value
+    if mask and len(mask) == len(outputs):
+        outputs = [output for output, is_wanted in zip(outputs, mask) if is_wanted]
+    return in_place + sum(map(_distinct_bytes, outputs))
+
+
+@PARTLY_WRITTEN.register(" ".join(SCATTERS))
+def _scatter_writes(inputs: Inputs, outputs: Outputs) -> int:
+    if 0 in inputs.schema.written:
+        return touched_elements(inputs) * inputs[0].itemsize
+    return _declared_writes(inputs, outputs)
+
+
+@PARTLY_WRITTEN.register("_fused_sgd _fused_adam _fused_adamw _fused_adagrad")
+def _optimizer_writes(inputs: Inputs, outputs: Outputs) -> int:
+    """A fused optimizer writes its gradients back only after unscaling them."""
+    total = _declared_writes(inputs, outputs)
+    may_write_gradients = inputs.schema.arguments.index("grads") in inputs.schema.written
+    if may_write_gradients and inputs["grad_scale"].kind != "tensor":
+        total -= _distinct_bytes(inputs["grads"])
+    return total
+
+
+@PARTLY_WRITTEN.register("_cudnn_rnn")
+def _cudnn_stack_writes(inputs: Inputs, outputs: Outputs) -> int:
+    return _declared_writes(inputs, outputs[:4])  # the fifth result is the weights again
 
 
 def _write(inputs: Inputs, outputs: Outputs) -> int:
-    schema, written = inputs.schema, inputs.schema.written
-    name = family(schema.name)
-    if name in SCATTERS and 0 in written:
-        return touched_elements(inputs) * inputs[0].itemsize
-    if name.startswith("aten::_fused_") and "grads" in schema.arguments:
-        # A fused optimizer writes its gradients back only after unscaling them.
-        written = tuple(index for index in written if index != 1 or inputs["grad_scale"].kind == "tensor")
-    in_place = sum(distinct_bytes(inputs[index]) for index in written)
-    if "returns_argument" in schema.tags:
-        return in_place
-    wanted = inputs.get("output_mask", "grad_input_mask").value
-    if wanted and len(wanted) == len(outputs):
-        outputs = [output for output, needed in zip(outputs, wanted) if needed]
-    elif name == "aten::_cudnn_rnn":
-        outputs = outputs[:4]  # the fifth is the weights again
-    return in_place + sum(map(distinct_bytes, outputs))
+    rule = PARTLY_WRITTEN.get(inputs.schema) or _declared_writes
+    return rule(inputs, outputs)
 
 
 def _is_visible(schema: Schema) -> bool:
     """Whether the operands tell the traffic; an op that runs a function of the user's hides it."""
-    hidden = schema.name == UNSEEN_KERNEL or schema.name.startswith("higher_order::")
-    return not hidden or CONTRACTIONS.get(schema) is not None
+    if schema.name.startswith("higher_order::"):
+        return CONTRACTIONS.get(schema) is not None
+    return schema.name != UNSEEN_KERNEL
 
 
 def _total(inputs: Inputs, outputs: Outputs) -> int:

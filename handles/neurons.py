@@ -1,56 +1,71 @@
-"""FLOPs of SpikingJelly's neuron kernels, counted from each neuron's update equations."""
+"""SpikingJelly's neuron kernels, counted from each neuron's update equations."""
 
 from __future__ import annotations
 
+from functools import partial
 from math import prod
 
 from jitcount.graph import Inputs
-from jitcount.handles.contractions import Contraction, backward_of, register
-from jitcount.handles.registry import Outputs, Rule, RuleTable
+from jitcount.handles.arithmetic import ARITHMETIC
+from jitcount.handles.contractions import CONTRACTIONS, Contraction, backward_of
+from jitcount.handles.registry import Outputs, given
 
-NEURONS: RuleTable[Rule] = RuleTable()
-
-# FLOPs to charge the membrane for one step.
-_CHARGE = {
-    "if": 1,
-    "activation_aware_if": 2,
-    "lif": 4,
-    "plif": 4,
-    "ilif": 4,
-    "clif": 9,
-    "qif": 7,
-    "eif": 9,
-    "izhikevich": 15,
-}
+# FLOPs a neuron and step. `charge`, throughout, is those that update the membrane before it fires.
 _FIRE = 2  # subtract the threshold, and compare
-_SOFT_RESET, _HARD_RESET = 2, 4
-_SURROGATE_AND_CHAIN = 8
+_SOFT_RESET = 2  # h - spike * threshold
+_HARD_RESET = 4  # spike * reset + (1 - spike) * h
+_SURROGATE_AND_CHAIN_RULE = 8
+_IF_CHARGE = 1  # v + x
+_LIF_CHARGE = 4  # v + (x - (v - reset)) / tau
 
 
-def _per_step(inputs: Inputs) -> int:
-    neuron = inputs.schema.name.partition("::")[0].removeprefix("sj_").removesuffix("_linear")
-    soft = inputs.get("reset", "v_reset").value is None or inputs.get("soft_reset").value
-    return _CHARGE[neuron] + _FIRE + (_SOFT_RESET if soft else _HARD_RESET)
+def _flops_per_step(inputs: Inputs, charge: int) -> int:
+    has_reset_potential = inputs.get("reset", "v_reset").value is not None
+    if has_reset_potential and not inputs.get("soft_reset").value:
+        return charge + _FIRE + _HARD_RESET
+    return charge + _FIRE + _SOFT_RESET
 
 
-def _kernels(direction: str) -> str:
-    return " ".join(f"sj_{neuron}::{prefix}{direction}" for neuron in _CHARGE for prefix in ("", "native_"))
+def _forward(inputs: Inputs, outputs: Outputs, charge: int) -> int:
+    return inputs[0].numel * _flops_per_step(inputs, charge)
 
 
-@NEURONS.register(_kernels("forward"))
-def _forward(inputs: Inputs, outputs: Outputs) -> int:
-    return inputs[0].numel * _per_step(inputs)
+def _backward(inputs: Inputs, outputs: Outputs, charge: int) -> int:
+    return inputs[0].numel * (_flops_per_step(inputs, charge) + _SURROGATE_AND_CHAIN_RULE)
 
 
-@NEURONS.register(_kernels("backward"))
-def _backward(inputs: Inputs, outputs: Outputs) -> int:
-    return inputs[0].numel * (_per_step(inputs) + _SURROGATE_AND_CHAIN)
+# Each neuron has a namespace. The `native_` kernels are those of the library's optional CUDA build.
+for _namespace, _charge in {
+    "sj_if": _IF_CHARGE,
+    "sj_lif": _LIF_CHARGE,
+    "sj_plif": _LIF_CHARGE,
+    "sj_ilif": _LIF_CHARGE,
+    "sj_qif": 7,
+    "sj_eif": 9,
+    "sj_izhikevich": 15,
+}.items():
+    ARITHMETIC.add("forward native_forward", partial(_forward, charge=_charge), _namespace)
+    ARITHMETIC.add("backward native_backward", partial(_backward, charge=_charge), _namespace)
+ARITHMETIC.add("forward native_forward", partial(_forward, charge=2), "sj_activation_aware_if")
+ARITHMETIC.add("sj_clif::forward", partial(_forward, charge=9))
+ARITHMETIC.add("sj_clif::backward", partial(_backward, charge=9))
 
 
-@register("sj_if_linear::forward sj_lif_linear::forward sj_if_linear::backward sj_lif_linear::backward")
-def _neuron_then_linear(inputs: Inputs, outputs: Outputs) -> Contraction:
-    source, weight = inputs["x_seq"], inputs["weight_t"]
-    out = prod(source.dims[:-1]) * weight.dims[1]
-    other = source.numel * _per_step(inputs) + (out if inputs["bias"].numel else 0)
-    forward = Contraction(out * weight.dims[0], out, other)
-    return backward_of(forward, outputs) if inputs.schema.name.endswith("backward") else forward
+def _neuron_then_linear(inputs: Inputs, outputs: Outputs, charge: int) -> Contraction:
+    input = inputs["x_seq"]
+    in_features, out_features = inputs["weight_t"].dims
+    elements = prod(input.dims[:-1]) * out_features
+    other_flops = input.numel * _flops_per_step(inputs, charge)
+    if given(inputs["bias"]):
+        other_flops += elements
+    return Contraction(elements * in_features, elements, other_flops)
+
+
+def _neuron_then_linear_backward(inputs: Inputs, outputs: Outputs, charge: int) -> Contraction:
+    return backward_of(_neuron_then_linear(inputs, outputs, charge), outputs)
+
+
+CONTRACTIONS.add("sj_if_linear::forward", partial(_neuron_then_linear, charge=_IF_CHARGE))
+CONTRACTIONS.add("sj_lif_linear::forward", partial(_neuron_then_linear, charge=_LIF_CHARGE))
+CONTRACTIONS.add("sj_if_linear::backward", partial(_neuron_then_linear_backward, charge=_IF_CHARGE))
+CONTRACTIONS.add("sj_lif_linear::backward", partial(_neuron_then_linear_backward, charge=_LIF_CHARGE))

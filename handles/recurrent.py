@@ -1,62 +1,127 @@
-"""Fused recurrent layers: oneDNN, cuDNN, MIOpen, MPS and the quantized ones."""
+"""Fused recurrent layers and cells: oneDNN, cuDNN, MIOpen, MPS and the quantized ones."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from functools import partial
 from math import prod
+from typing import NamedTuple
 
 from jitcount.graph import Inputs
-from jitcount.handles.contractions import Contraction, backward_of, register
-from jitcount.handles.registry import Outputs
+from jitcount.handles.arithmetic import ARITHMETIC
+from jitcount.handles.contractions import CONTRACTIONS, Contraction, backward_of
+from jitcount.handles.registry import Outputs, given
 from jitcount.values import Value
 
-# FLOPs a hidden unit and step beside products and biases, by the number of gates (RNN, GRU, LSTM).
-CELL_FLOPS = {1: 2, 3: 10, 4: 13}
-_GATES_BY_MODE = {0: 1, 1: 1, 2: 4, 3: 3}
+
+class _Cell(NamedTuple):
+    gates: int
+    flops: int  # a hidden unit and step, beside products and biases
 
 
-def _layers(source: Value, weights: Iterable[Value], hidden_units: int, gates: int) -> Contraction:
-    """Each weight matrix meets each step of each sequence once, whatever the layout or direction."""
-    steps = prod(source.dims[:-1])
-    tensors = list(weights)
-    matrices = [weight for weight in tensors if len(weight.dims) == 2]
-    biases = sum(weight.numel for weight in tensors if len(weight.dims) == 1)
+_RNN = _Cell(gates=1, flops=2)
+_GRU = _Cell(gates=3, flops=10)
+_LSTM = _Cell(gates=4, flops=13)
+_CELL_BY_CUDNN_MODE = {0: _RNN, 1: _RNN, 2: _LSTM, 3: _GRU}
+
+
+def _layers(input: Value, parameters: Sequence[Value], hidden_units: int, cell: _Cell) -> Contraction:
+    """Each parameter meets each token once, whatever the layout or direction.
+
+    `hidden_units` are those of all layers and directions together.
+    """
+    tokens = prod(input.dims[:-1])
+    matrices = [parameter for parameter in parameters if len(parameter.dims) == 2]
+    biases = [parameter for parameter in parameters if len(parameter.dims) == 1]
     return Contraction(
-        steps * sum(matrix.numel for matrix in matrices),
-        steps * sum(matrix.dims[0] for matrix in matrices),
-        steps * (biases + hidden_units * CELL_FLOPS[gates]),
+        macs=tokens * sum(matrix.numel for matrix in matrices),
+        activations=tokens * sum(matrix.dims[0] for matrix in matrices),
+        other_flops=tokens * (sum(bias.numel for bias in biases) + hidden_units * cell.flops),
     )
 
 
-@register("mkldnn_rnn_layer mkldnn_rnn_layer_backward")
 def _onednn_layer(inputs: Inputs, outputs: Outputs) -> Contraction:
-    # Without biases, the weights stand in their places a second time.
-    weights = inputs[1 : 5 if inputs["has_biases"].value else 3]
-    forward = _layers(inputs[0], weights, inputs["hidden_size"].value, gates=4)
-    return backward_of(forward, outputs) if inputs.schema.name.endswith("backward") else forward
+    matrices, biases = inputs[1:3], inputs[3:5]
+    if not inputs["has_biases"].value:
+        biases = []  # the matrices stand in their places a second time
+    return _layers(inputs[0], matrices + biases, inputs["hidden_size"].value, _LSTM)
 
 
-@register("_cudnn_rnn _cudnn_rnn_backward miopen_rnn miopen_rnn_backward")
+CONTRACTIONS.add("mkldnn_rnn_layer", _onednn_layer)
+
+
+@CONTRACTIONS.register("mkldnn_rnn_layer_backward")
+def _onednn_layer_backward(inputs: Inputs, outputs: Outputs) -> Contraction:
+    return backward_of(_onednn_layer(inputs, outputs), outputs)
+
+
 def _cudnn_stack(inputs: Inputs, outputs: Outputs) -> Contraction:
-    units = inputs["hidden_size"].value * inputs["num_layers"].value * (1 + inputs["bidirectional"].value)
-    forward = _layers(inputs[0], inputs["weight"].items, units, _GATES_BY_MODE[inputs["mode"].value])
-    if not inputs.schema.name.endswith("backward"):
-        return forward
-    # The data pass always runs, because the weight pass starts from its results.
-    return backward_of(forward, outputs, passes=1 + inputs["output_mask"].value[3])
+    directions = 2 if inputs["bidirectional"].value else 1
+    hidden_units = inputs["num_layers"].value * directions * inputs["hidden_size"].value
+    cell = _CELL_BY_CUDNN_MODE[inputs["mode"].value]
+    return _layers(inputs[0], inputs["weight"].items, hidden_units, cell)
 
 
-@register(
-    """
-    aten::_lstm_mps aten::quantized_lstm aten::quantized_gru quantized_lstm_cell_dynamic
-    quantized_gru_cell_dynamic quantized_rnn_relu_cell_dynamic quantized_rnn_tanh_cell_dynamic
-    """,
-    "quantized",
+CONTRACTIONS.add("_cudnn_rnn miopen_rnn", _cudnn_stack)
+
+
+@CONTRACTIONS.register("_cudnn_rnn_backward miopen_rnn_backward")
+def _cudnn_stack_backward(inputs: Inputs, outputs: Outputs) -> Contraction:
+    *_, for_weights = inputs["output_mask"].value
+    # The pass for the input always runs, because the one for the weights starts from its results.
+    return backward_of(_cudnn_stack(inputs, outputs), outputs, passes=2 if for_weights else 1)
+
+
+def _layers_of_unstated_size(input: Value, parameters: Sequence[Value], cell: _Cell) -> Contraction | None:
+    """For kernels that have no `hidden_size`: a hidden unit has two rows a gate, for input and state."""
+    rows = sum(parameter.dims[0] for parameter in parameters if len(parameter.dims) == 2)
+    if rows == 0:
+        return None  # the backend would not unpack the weights
+    return _layers(input, parameters, rows // (2 * cell.gates), cell)
+
+
+@CONTRACTIONS.register("_lstm_mps")
+def _mps_stack(inputs: Inputs, outputs: Outputs) -> Contraction | None:
+    return _layers_of_unstated_size(inputs[0], inputs["params"].items, _LSTM)
+
+
+def _quantized_stack(inputs: Inputs, outputs: Outputs, cell: _Cell) -> Contraction | None:
+    parameters = [parameter for packed in inputs["params"].items for parameter in packed.items]
+    return _layers_of_unstated_size(inputs[0], parameters, cell)
+
+
+def _quantized_cell(inputs: Inputs, outputs: Outputs, cell: _Cell) -> Contraction | None:
+    return _layers_of_unstated_size(inputs[0], inputs["w_ih"].items + inputs["w_hh"].items, cell)
+
+
+CONTRACTIONS.add("quantized_lstm", partial(_quantized_stack, cell=_LSTM))
+CONTRACTIONS.add("quantized_gru", partial(_quantized_stack, cell=_GRU))
+CONTRACTIONS.add("quantized::quantized_lstm_cell_dynamic", partial(_quantized_cell, cell=_LSTM))
+CONTRACTIONS.add("quantized::quantized_gru_cell_dynamic", partial(_quantized_cell, cell=_GRU))
+CONTRACTIONS.add(
+    "quantized::quantized_rnn_relu_cell_dynamic quantized::quantized_rnn_tanh_cell_dynamic",
+    partial(_quantized_cell, cell=_RNN),
 )
-def _packed(inputs: Inputs, outputs: Outputs) -> Contraction | None:
-    name = inputs.schema.name
-    gates = 4 if "lstm" in name else 3 if "gru" in name else 1
-    arguments = [*inputs.get("params").items, inputs.get("w_ih"), inputs.get("w_hh")]
-    weights = [tensor for value in arguments for tensor in value.tensors() or value.items]
-    rows = sum(weight.dims[0] for weight in weights if len(weight.dims) == 2)
-    return _layers(inputs[0], weights, rows // (2 * gates), gates) if rows else None
+
+
+# CUDA's cells are given the results of their two products, so they contract nothing.
+
+
+def _gates(inputs: Inputs, outputs: Outputs, cell: _Cell) -> int:
+    hidden_units = outputs[0].numel  # of the whole batch
+    per_unit = cell.flops
+    if given(inputs["input_bias"]):
+        per_unit += 2 * cell.gates
+    return hidden_units * per_unit
+
+
+def _gates_backward(inputs: Inputs, outputs: Outputs, cell: _Cell) -> int:
+    gate_gradients = outputs[0].numel
+    hidden_units = gate_gradients // cell.gates
+    return hidden_units * 2 * cell.flops
+
+
+ARITHMETIC.add("_thnn_fused_lstm_cell", partial(_gates, cell=_LSTM))
+ARITHMETIC.add("_thnn_fused_gru_cell", partial(_gates, cell=_GRU))
+ARITHMETIC.add("_thnn_fused_lstm_cell_backward_impl", partial(_gates_backward, cell=_LSTM))
+ARITHMETIC.add("_thnn_fused_gru_cell_backward", partial(_gates_backward, cell=_GRU))

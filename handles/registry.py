@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -31,22 +31,28 @@ class Metric(NamedTuple):
 
 
 def names(text: str, namespace: str = "aten") -> frozenset[str]:
+    """The full names of the operators in a text. `namespace` is for those that give none."""
     return frozenset(name if "::" in name else f"{namespace}::{name}" for name in text.split())
 
 
 @cache
 def family(name: str) -> str:
     """An operator's name without the mark of its in-place form."""
-    return name[:-1] if name.endswith("_") and not name.endswith("__") else name
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    return name[:-1] if is_in_place else name
 
 
 class RuleTable(Generic[T]):
-    """Rules by operator. One entry serves every overload, and the in-place form."""
+    """Rules by operator. One entry serves every overload, and the in-place form.
+
+    Where operators differ only by a parameter, add one function for each with `functools.partial`.
+    """
 
     def __init__(self) -> None:
         self._rules: dict[str, T] = {}
 
     def add(self, operators: str, rule: T, namespace: str = "aten") -> T:
+        """Enters one rule for several operators, which are written as for `names`."""
         for name in names(operators, namespace):
             if name in self._rules:
                 raise ValueError(f"{name} has a rule already")
@@ -54,22 +60,19 @@ class RuleTable(Generic[T]):
         return rule
 
     def register(self, operators: str, namespace: str = "aten") -> Callable[[T], T]:
+        """`add`, as a decorator."""
         return lambda rule: self.add(operators, rule, namespace)
 
     def get(self, schema: Schema) -> T | None:
         return self._rules.get(family(schema.name))
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rules)
+
 
 def zero(inputs: Inputs, outputs: Outputs) -> int:
+    """The rule of a kernel that costs nothing."""
     return 0
-
-
-def per_input(cost: int, index: int = 0) -> Rule:
-    return lambda inputs, outputs: cost * inputs[index].numel
-
-
-def per_output(cost: int) -> Rule:
-    return lambda inputs, outputs: cost * outputs[0].numel
 
 
 def given(value: Value) -> bool:

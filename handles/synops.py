@@ -9,9 +9,9 @@ from jitcount.handles.registry import Metric, Outputs, Rule
 
 
 def _count(inputs: Inputs, outputs: Outputs) -> int | None:
-    # No activity means a fused kernel that spikes may enter, whose inside cannot be seen.
-    activity = inputs.synapse.activity if inputs.synapse else None
-    return None if activity is None else activity.synops
+    if inputs.synapse is None or inputs.synapse.activity is None:
+        return None  # a fused kernel that spikes may enter, whose inside cannot be seen
+    return inputs.synapse.activity.synops
 
 
 def find(schema: Schema) -> Rule | None:

@@ -1,0 +1,132 @@
+"""Convolutions of every backend, and their backward passes."""
+
+from __future__ import annotations
+
+from functools import partial
+from math import prod
+
+from jitcount.graph import Inputs
+from jitcount.handles.contractions import CONTRACTIONS, Contraction, backward_of, epilogue_flops
+from jitcount.handles.registry import Outputs
+from jitcount.values import Value
+
+_BILINEAR_SAMPLE = 7  # four products and their sum
+
+
+def _convolution_macs(input: Value, weight: Value, output: Value, transposed: bool) -> int:
+    """One filter gathers into each output element or, if transposed, spreads from each input element."""
+    _, group_channels, *kernel_size = weight.dims
+    elements = input.numel if transposed else output.numel
+    return elements * group_channels * prod(kernel_size)
+
+
+def _convolution(
+    inputs: Inputs, outputs: Outputs, transposed: bool = False, fused_steps: int = 0
+) -> Contraction:
+    input, weight, output = inputs[0], inputs[1], outputs[0]
+    macs = _convolution_macs(input, weight, output, transposed)
+    return Contraction(macs, output.numel, output.numel * (epilogue_flops(inputs) + fused_steps))
+
+
+CONTRACTIONS.add(
+    """
+    cudnn_convolution miopen_convolution miopen_depthwise_convolution mkldnn_convolution _mps_convolution
+    _nnpack_spatial_convolution _slow_conv2d_forward slow_conv3d_forward slow_conv_dilated2d
+    slow_conv_dilated3d _conv_depthwise2d conv_depthwise3d
+    """,
+    _convolution,
+)
+CONTRACTIONS.add(
+    """
+    cudnn_convolution_transpose miopen_convolution_transpose _mps_convolution_transpose
+    slow_conv_transpose2d slow_conv_transpose3d
+    """,
+    partial(_convolution, transposed=True),
+)
+CONTRACTIONS.add("cudnn_convolution_relu miopen_convolution_relu", partial(_convolution, fused_steps=1))
+CONTRACTIONS.add(
+    "cudnn_convolution_add_relu miopen_convolution_add_relu", partial(_convolution, fused_steps=2)
+)
+
+
+@CONTRACTIONS.register("convolution _convolution convolution_overrideable")
+def _general_convolution(inputs: Inputs, outputs: Outputs) -> Contraction:
+    return _convolution(inputs, outputs, transposed=inputs["transposed"].value)
+
+
+@CONTRACTIONS.register("convolution_backward convolution_backward_overrideable")
+def _convolution_backward(inputs: Inputs, outputs: Outputs) -> Contraction:
+    input, weight, gradient = inputs["input"], inputs["weight"], inputs["grad_output"]
+    forward_macs = _convolution_macs(input, weight, gradient, inputs["transposed"].value)
+    for_input, for_weight, for_bias = inputs["output_mask"].value
+    macs = activations = 0
+    if for_input:
+        macs += forward_macs
+        activations += input.numel
+    if for_weight:
+        macs += forward_macs
+        activations += weight.numel
+    bias_flops = gradient.numel if for_bias else 0
+    return Contraction(macs, activations, bias_flops)
+
+
+@CONTRACTIONS.register("conv_tbc")
+def _time_first_convolution(inputs: Inputs, outputs: Outputs) -> Contraction:
+    taps, in_channels, _ = inputs["weight"].dims
+    elements = outputs[0].numel
+    return Contraction(elements * in_channels * taps, elements, other_flops=elements)  # it always has a bias
+
+
+def _quantized_convolution(
+    inputs: Inputs, outputs: Outputs, transposed: bool = False, fused_steps: int = 0
+) -> Contraction | None:
+    packed = inputs.get("packed_weight", "weight").items
+    if not packed:
+        return None  # the backend would not unpack the weight
+    input, weight, output = inputs[0], packed[0], outputs[0]
+    macs = _convolution_macs(input, weight, output, transposed)
+    return Contraction(macs, output.numel, output.numel * (epilogue_flops(inputs, packed) + fused_steps))
+
+
+CONTRACTIONS.add(
+    "conv1d conv2d conv3d conv1d_dynamic conv2d_dynamic conv3d_dynamic",
+    _quantized_convolution,
+    namespace="quantized",
+)
+CONTRACTIONS.add(
+    """
+    conv_transpose1d conv_transpose2d conv_transpose3d
+    conv_transpose1d_dynamic conv_transpose2d_dynamic conv_transpose3d_dynamic
+    """,
+    partial(_quantized_convolution, transposed=True),
+    namespace="quantized",
+)
+CONTRACTIONS.add(
+    "conv1d_relu conv2d_relu conv3d_relu conv2d_add",
+    partial(_quantized_convolution, fused_steps=1),
+    namespace="quantized",
+)
+CONTRACTIONS.add("quantized::conv2d_add_relu", partial(_quantized_convolution, fused_steps=2))
+
+
+def _deformable_size(inputs: Inputs, output: Value) -> Contraction:
+    """A convolution that samples its input between pixels, once for each tap of each input channel."""
+    out_channels, group_channels, *kernel_size = inputs["weight"].dims
+    in_channels, taps = inputs["input"].dims[1], prod(kernel_size)
+    pixels = output.numel // out_channels
+    samples = pixels * in_channels * taps
+    per_sample = _BILINEAR_SAMPLE
+    if inputs["use_mask"].value:
+        per_sample += 1
+    bias_flops = output.numel  # torchvision adds zeros where there is no bias
+    return Contraction(output.numel * group_channels * taps, output.numel, samples * per_sample + bias_flops)
+
+
+@CONTRACTIONS.register("torchvision::deform_conv2d")
+def _deformable(inputs: Inputs, outputs: Outputs) -> Contraction:
+    return _deformable_size(inputs, outputs[0])
+
+
+@CONTRACTIONS.register("torchvision::_deform_conv2d_backward")
+def _deformable_backward(inputs: Inputs, outputs: Outputs) -> Contraction:
+    return backward_of(_deformable_size(inputs, inputs["grad"]), outputs)

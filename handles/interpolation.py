@@ -1,0 +1,106 @@
+"""Resizing and sampling. A tap is one input element that an output element is a weighted sum of."""
+
+from __future__ import annotations
+
+from functools import partial
+from math import prod
+
+from jitcount.graph import Inputs
+from jitcount.handles.arithmetic import ARITHMETIC, per_input
+from jitcount.handles.registry import Outputs
+from jitcount.values import Value
+
+# Taps along one axis.
+_NEAREST, _LINEAR, _CUBIC, _LANCZOS = 1, 2, 4, 6
+_TAPS_BY_GRID_MODE = {0: _LINEAR, 1: _NEAREST, 2: _CUBIC}
+
+
+def _interpolate(inputs: Inputs, outputs: Outputs, taps: int) -> int:
+    products, sums = taps, taps - 1
+    return outputs[0].numel * (products + sums)
+
+
+def _interpolate_backward(inputs: Inputs, outputs: Outputs, taps: int) -> int:
+    """Each gradient is weighted for each tap, and added to it."""
+    return inputs["grad_output"].numel * 2 * taps
+
+
+for _operator, _taps in {
+    "upsample_linear1d": _LINEAR,
+    "upsample_bilinear2d": _LINEAR**2,
+    "upsample_trilinear3d": _LINEAR**3,
+    "upsample_bicubic2d": _CUBIC**2,
+}.items():
+    ARITHMETIC.add(_operator, partial(_interpolate, taps=_taps))
+    ARITHMETIC.add(f"{_operator}_backward", partial(_interpolate_backward, taps=_taps))
+
+# Nearest upsampling only copies, but its backward adds.
+ARITHMETIC.add(
+    """
+    upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
+    _upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward _upsample_nearest_exact3d_backward
+    """,
+    per_input(1),
+)
+
+
+def _antialiased_flops(input: Value, output: Value, axis_taps: int) -> int:
+    """Width first and then height. The filter widens as the image shrinks, so the longer side counts."""
+    *planes, height, width = input.dims
+    new_height, new_width = output.dims[-2:]
+    along_width = height * max(width, new_width)
+    along_height = max(height, new_height) * new_width
+    return prod(planes) * (along_width + along_height) * 2 * axis_taps
+
+
+def _antialiased(inputs: Inputs, outputs: Outputs, axis_taps: int) -> int:
+    return _antialiased_flops(inputs[0], outputs[0], axis_taps)
+
+
+def _antialiased_backward(inputs: Inputs, outputs: Outputs, axis_taps: int) -> int:
+    input_gradient, output_gradient = outputs[0], inputs["grad_output"]
+    return _antialiased_flops(input_gradient, output_gradient, axis_taps)
+
+
+for _operator, _taps in {
+    "_upsample_bilinear2d_aa": _LINEAR,
+    "_upsample_bicubic2d_aa": _CUBIC,
+    "_upsample_lanczos2d_aa": _LANCZOS,
+}.items():
+    ARITHMETIC.add(_operator, partial(_antialiased, axis_taps=_taps))
+    ARITHMETIC.add(f"{_operator}_backward", partial(_antialiased_backward, axis_taps=_taps))
+
+
+def _grid_taps(inputs: Inputs) -> int:
+    rank = inputs["grid"].dims[-1]
+    return _TAPS_BY_GRID_MODE[inputs["interpolation_mode"].value] ** rank
+
+
+@ARITHMETIC.register("grid_sampler_2d grid_sampler_3d")
+def _grid_sample(inputs: Inputs, outputs: Outputs) -> int:
+    return _interpolate(inputs, outputs, _grid_taps(inputs))
+
+
+@ARITHMETIC.register("grid_sampler_2d_backward grid_sampler_3d_backward")
+def _grid_sample_backward(inputs: Inputs, outputs: Outputs) -> int:
+    gradients = inputs["output_mask"].value.count(True)  # of the input and of the grid
+    return gradients * _interpolate_backward(inputs, outputs, _grid_taps(inputs))
+
+
+ARITHMETIC.add("cudnn_grid_sampler", partial(_interpolate, taps=_LINEAR**2))
+
+
+@ARITHMETIC.register("affine_grid_generator cudnn_affine_grid_generator")
+def _affine_grid(inputs: Inputs, outputs: Outputs) -> int:
+    """Each coordinate is one row of `theta` times a position."""
+    columns = inputs["theta"].dims[-1]
+    return outputs[0].numel * 2 * columns
+
+
+@ARITHMETIC.register("torchvision::roi_align torchvision::ps_roi_align")
+def _roi_align(inputs: Inputs, outputs: Outputs) -> int | None:
+    """Each output element is the mean of a square of bilinear samples."""
+    samples_a_side = inputs["sampling_ratio"].value
+    if samples_a_side <= 0:
+        return None  # the boxes' sizes decide
+    return outputs[0].numel * samples_a_side**2 * 2 * _LINEAR**2

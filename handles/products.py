@@ -1,0 +1,175 @@
+"""Matrix products, linear layers and pairwise distances."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+
+from jitcount.graph import Inputs
+from jitcount.handles.contractions import CONTRACTIONS, Contraction, epilogue_flops
+from jitcount.handles.registry import Outputs
+from jitcount.values import Value
+
+
+def _product_macs(left: Value, right: Value, output: Value) -> int:
+    """A sparse or ragged operand costs what it stores."""
+    if left.stored is not None:
+        columns = right.dims[-1] if len(right.dims) > 1 else 1
+        return left.numel * columns
+    if right.stored is not None:
+        rows = left.dims[-2]
+        return rows * right.numel
+    inner = left.dims[-1]
+    return output.numel * inner
+
+
+@CONTRACTIONS.register("mm bmm mv dot vdot matmul _int_mm _scaled_mm _scaled_mm_v2 quantized::matmul")
+def _product(inputs: Inputs, outputs: Outputs) -> Contraction | None:
+    left, right, output = inputs[0], inputs[1], outputs[0]
+    if left.stored is not None and right.stored is not None:
+        return None  # which stored elements meet is data
+    macs = _product_macs(left, right, output)
+    return Contraction(macs, output.numel, output.numel * epilogue_flops(inputs))
+
+
+@CONTRACTIONS.register("_foreach_mm")
+def _products_of_lists(inputs: Inputs, outputs: Outputs) -> Contraction:
+    lefts, rights, results = inputs[0], inputs[1], outputs[0]
+    macs = sum(map(_product_macs, lefts.items, rights.items, results.items))
+    return Contraction(macs, results.numel)
+
+
+@CONTRACTIONS.register(
+    "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2 transformers::grouped_mm_fallback"
+)
+def _grouped_product(inputs: Inputs, outputs: Outputs) -> Contraction:
+    left, right, output = inputs[0], inputs[1], outputs[0]
+    rows, inner = left.dims[-2:]
+    columns = right.dims[-1]
+    # Groups split the rows, the columns or the inner dimension, so every triple is met once.
+    macs = rows * inner * columns
+    if len(left.dims) == len(right.dims) == 3:
+        macs *= left.dims[0]  # nothing is split: it is a batch of whole products
+    return Contraction(macs, output.numel, output.numel * epilogue_flops(inputs))
+
+
+# beta * self + alpha * product
+
+
+def _addition_flops(inputs: Inputs) -> int:
+    """FLOPs an output element, beside the product."""
+    beta, alpha = inputs["beta"].value, inputs["alpha"].value
+    flops = 0
+    if beta != 0:
+        flops += 1  # add self
+    if beta not in (0, 1):
+        flops += 1  # scale self
+    if alpha != 1:
+        flops += 1  # scale the product
+    return flops
+
+
+def _added_product(inputs: Inputs, outputs: Outputs, fused_steps: int = 0) -> Contraction:
+    left, right, output = inputs[1], inputs[2], outputs[0]
+    macs = _product_macs(left, right, output)
+    return Contraction(macs, output.numel, output.numel * (_addition_flops(inputs) + fused_steps))
+
+
+CONTRACTIONS.add("addmm baddbmm addmv _sparse_addmm", _added_product)
+CONTRACTIONS.add("_addmm_activation", partial(_added_product, fused_steps=1))
+
+
+@CONTRACTIONS.register("addbmm")
+def _added_sum_of_products(inputs: Inputs, outputs: Outputs) -> Contraction:
+    batch, _, inner = inputs["batch1"].dims
+    elements = outputs[0].numel
+    return Contraction(elements * batch * inner, elements, elements * _addition_flops(inputs))
+
+
+@CONTRACTIONS.register("addr")
+def _added_outer_product(inputs: Inputs, outputs: Outputs) -> Contraction:
+    elements = outputs[0].numel
+    return Contraction(elements, elements, elements * _addition_flops(inputs))
+
+
+# Linear layers
+
+
+def _linear(inputs: Inputs, outputs: Outputs, fused_steps: int = 0) -> Contraction:
+    """Priced without the weight's shape, which packing hides."""
+    in_features, elements = inputs[0].dims[-1], outputs[0].numel
+    per_element = epilogue_flops(inputs, inputs.get("W_prepack").items) + fused_steps
+    return Contraction(elements * in_features, elements, elements * per_element)
+
+
+CONTRACTIONS.add(
+    """
+    linear mkldnn_linear _weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu
+    _weight_int4pack_mm_with_scales_and_zeros _dyn_quant_matmul_4bit _mixed_dtypes_linear
+    _sparse_semi_structured_linear _quantized::linear _quantized::linear_dynamic
+    onednn::qlinear_pointwise onednn::linear_dynamic_fp16 mkldnn::_linear_pointwise mkl::_mkl_linear
+    """,
+    _linear,
+)
+CONTRACTIONS.add(
+    """
+    linear linear_dynamic linear_dynamic_fp16 linear_dynamic_fp16_unpacked_weight int4mm_packed_weight_cpu
+    linear_with_input_q_dq_qweight_dq_output_fp32
+    """,
+    _linear,
+    namespace="quantized",
+)
+CONTRACTIONS.add(
+    """
+    linear_relu linear_leaky_relu linear_tanh linear_relu_dynamic linear_relu_dynamic_fp16
+    linear_with_input_q_dq_qweight_dq_relu_output_fp32
+    """,
+    partial(_linear, fused_steps=1),
+    namespace="quantized",
+)
+
+
+def _with_unit_dims(tensor: Value, positions: Sequence[int]) -> list[int]:
+    shape = list(tensor.dims)
+    for position in sorted(positions):
+        shape.insert(position, 1)
+    return shape
+
+
+def _broadcast(left: Sequence[int], right: Sequence[int]) -> list[int]:
+    return list(map(max, left, right))
+
+
+@CONTRACTIONS.register("_trilinear")
+def _trilinear(inputs: Inputs, outputs: Outputs) -> Contraction:
+    """Two products in turn, as torch runs it: the first two operands, then the third."""
+    first = _with_unit_dims(inputs["i1"], inputs["expand1"].value)
+    second = _with_unit_dims(inputs["i2"], inputs["expand2"].value)
+    third = _with_unit_dims(inputs["i3"], inputs["expand3"].value)
+    first_product = _broadcast(first, second)
+    # Dimensions that the third operand lacks are summed away before it is met.
+    summed_early = set(inputs["sumdim"].value) & set(inputs["expand3"].value)
+    partial_result = [1 if dim in summed_early else size for dim, size in enumerate(first_product)]
+    second_product = _broadcast(partial_result, third)
+    return Contraction(prod(first_product) + prod(second_product), outputs[0].numel)
+
+
+# Distances
+
+
+@CONTRACTIONS.register("_euclidean_dist")
+def _distances_by_product(inputs: Inputs, outputs: Outputs) -> Contraction:
+    """One matrix product, of points that are widened by their squared norms and by ones."""
+    left, right, distances = inputs[0], inputs[1], outputs[0].numel
+    width = left.dims[-1]
+    norms = 2 * (left.numel + right.numel)
+    clamps_and_roots = 2 * distances
+    return Contraction(distances * (width + 2), distances, norms + clamps_and_roots)
+
+
+@CONTRACTIONS.register("_cdist_forward")
+def _distances_by_difference(inputs: Inputs, outputs: Outputs) -> Contraction:
+    """No product: a difference, a power and a sum for each coordinate, and then a root."""
+    width, distances = inputs[0].dims[-1], outputs[0].numel
+    return Contraction(macs=0, activations=0, other_flops=distances * (3 * width + 1))

@@ -1,0 +1,36 @@
+"""Reductions, scans and softmax: kernels that are priced by their input's elements."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from jitcount.graph import Inputs
+from jitcount.handles.arithmetic import ARITHMETIC, SOFTMAX, SOFTMAX_BACKWARD, is_integral, per_input
+from jitcount.handles.registry import Outputs
+
+
+def reduction_flops(inputs: Inputs, outputs: Outputs, flops: int = 1) -> int:
+    """`flops` an input element. With its default, the rule of whatever torch tags as a reduction."""
+    if is_integral(*inputs, *outputs):
+        return 0
+    return inputs[0].numel * flops
+
+
+ARITHMETIC.add(
+    "cumsum cumprod cummax cummin _cummax_helper _cummin_helper histc bincount trace", reduction_flops
+)
+ARITHMETIC.add(
+    "linalg_vector_norm linalg__powsum norm native_norm aminmax _aminmax", partial(reduction_flops, flops=2)
+)
+ARITHMETIC.add(
+    "var std var_mean std_mean logsumexp logcumsumexp _logcumsumexp dist allclose",
+    partial(reduction_flops, flops=4),
+)
+
+ARITHMETIC.add("_softmax _log_softmax _safe_softmax _masked_softmax quantized::softmax", per_input(SOFTMAX))
+ARITHMETIC.add(
+    "_softmax_backward_data _log_softmax_backward_data _masked_softmax_backward", per_input(SOFTMAX_BACKWARD)
+)
+
+# Each rank's share of the sum.
+ARITHMETIC.add("c10d::allreduce _c10d_functional::all_reduce", per_input(1))
