@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from jitcount.capture.base.describe import Layout, autocast_state, freeze, map_leaves, tensors_in
 from jitcount.capture.base.patching import patched
 from jitcount.capture.base.tree import check_model, named_modules
-from jitcount.capture.forward import Request, capture
+from jitcount.capture.forward import ForwardPass, capture
 from jitcount.errors import ModelError, ValuesAbsentError, check_name
 from jitcount.graph import Graph, TensorRef
 from jitcount.memory.chunks import Chunk, ChunkError, as_chunks
@@ -140,7 +140,7 @@ class _ChunkedForward:
         args, kwargs = _unpack(stand_ins)
         try:
             return capture(
-                Request(self._original, args, kwargs, engine="dispatch", tracer_warnings="none")
+                ForwardPass(self._original, args, kwargs, engine="dispatch", tracer_warnings="none")
             ).graph
         except (ValuesAbsentError, ModelError) as error:
             raise self._refusal(str(error)) from error

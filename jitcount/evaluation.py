@@ -12,10 +12,11 @@ from torch import Tensor, distributed, nn
 from tqdm.auto import tqdm
 
 from jitcount.analysis import Analysis, queries_of
+from jitcount.capture.assembly import Options
 from jitcount.capture.base.tree import check_model
-from jitcount.capture.batches import batch_runner
 from jitcount.capture.kernels.activity import ActivityOptions
 from jitcount.capture.loaders import count_samples, inputs_in, required_arguments
+from jitcount.capture.session import Job, Session
 from jitcount.counting.counts import Amounts, add
 from jitcount.counting.queries import Queries, Source
 from jitcount.counting.settings import Settings
@@ -179,12 +180,13 @@ def evaluate(
     is_distributed = distributed.is_available() and distributed.is_initialized()
     is_quiet = not progress or (is_distributed and distributed.get_rank() > 0)
     total: Evaluation | None = None
-    with batch_runner(model, activity, reset, False) as run:
+    session = Session(model, Options(activity=activity, keeps_module_calls=False))
+    with session.carrying_state():
         for batch in tqdm(batches, "jitcount", unit="batch", disable=is_quiet):
             given = inputs_in(batch, model) if inputs is None else inputs(batch)
             samples = count_samples(batch, given, batch_dim)
             arguments = split_inputs(given)
-            graph = run(arguments.args, arguments.kwargs)
+            graph = session.run(Job(model, arguments.args, arguments.kwargs, uncounted=reset)).graph
             result = _evaluate_batch(Queries(Source(graph), settings), samples, metrics, energy_models)
             total = result if total is None else total + result
     if is_distributed:

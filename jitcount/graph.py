@@ -190,7 +190,7 @@ class Scope(Struct, gc=False):
     caller: int
 
 
-class Run(Struct):
+class Run(Struct, frozen=True):
     """How the graph was made."""
 
     engine: Literal["jit", "dispatch"] = "dispatch"

@@ -5,156 +5,28 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from jitcount.analysis import Analysis
-from jitcount.capture.base.patching import CAPTURE_LOCK
-from jitcount.capture.base.storages import Tracked
-from jitcount.capture.base.tree import ModuleTree, check_model, named_modules
+from jitcount.capture.assembly import Capture, Options
+from jitcount.capture.base.tree import check_model, named_modules
 from jitcount.capture.kernels.activity import ActivityOptions
-from jitcount.capture.kernels.observer import ACTIVE
-from jitcount.capture.kernels.phases import Phases
-from jitcount.capture.ops.functions import FunctionRecorder
-from jitcount.capture.session import Session
+from jitcount.capture.session import Root, Session
 from jitcount.counting.pricing import Pricer
 from jitcount.counting.queries import Queries, Source
 from jitcount.counting.settings import Settings
 from jitcount.counting.totals_only import RunningTotals
-from jitcount.display.text import printable
+from jitcount.display.text import module_name, printable
 from jitcount.errors import BadValueError, JitcountError, check_name
-from jitcount.graph import Op
+from jitcount.graph import Graph, Op
 from jitcount.handles import METRICS
 from jitcount.report.listings import describe_entry
 
-_FOLD_EVERY = 512  # ops
-
-
-@dataclass(eq=False)
-class _RecordedSource(Source):
-    root: Any = field(default_factory=dict)
-
-    def modules(self) -> Mapping[str, Any]:
-        return {"": None, **named_modules(self.root)}
-
-
-def _root_of(models: Sequence[Any]) -> nn.Module | dict[str, nn.Module]:
-    """One model is the root. Several get names: their keys, or else their classes'."""
-    if len(models) == 1 and isinstance(models[0], (list, tuple)):
-        models = models[0]
-    if len(models) == 1 and isinstance(models[0], Mapping):
-        named = dict(models[0])
-        if not all(isinstance(name, str) and name and "." not in name for name in named):
-            raise BadValueError(f"models' names must be text, not empty and without dots; got {list(named)}")
-    else:
-        models = [model for model in models if model is not None]
-        if len(models) == 1:
-            check_model(models[0])
-            return models[0]
-        classes = [type(model).__name__ for model in models]
-        repeated = {name for name, count in Counter(classes).items() if count > 1}
-        named = {
-            name + f"_{i}" * (name in repeated): model for i, (name, model) in enumerate(zip(classes, models))
-        }
-    for model in named.values():
-        check_model(model)
-    return named
-
-
-class _Recorder:
-    def __init__(
-        self, analysis: Analysis, root: Any, level: str, activity: bool, totals_only: bool, verbose: bool
-    ) -> None:
-        self._queries, self._root, self._verbose = analysis._queries, root, verbose
-        wanted = ActivityOptions(effective=False, crossbar_sizes=()) if totals_only else ActivityOptions()
-        self._session = session = Session(
-            ModuleTree(root), wanted if activity else None, "input", keep_calls=not totals_only
-        )
-        session.run.recorded, session.run.totals_only = True, totals_only
-        self._phases = Phases(session, bounded=totals_only)
-        self._functions = FunctionRecorder(session.observer) if level == "function" else None
-        metrics = [name for name, metric in METRICS.items() if activity or not metric.needs_activity]
-        self._folder = RunningTotals(metrics) if totals_only else None
-        self._top = session.observer.ops
-        session.observer.on_kernel = self._on_kernel
-        if totals_only:
-            session.observer.memo, session.observer.memo_limit = {}, _FOLD_EVERY
-
-    def _on_kernel(self, op: Op, inputs: list[Tracked], made: list[Tracked]) -> None:
-        self._phases.place(op, inputs, made)
-        if self._verbose:
-            self._log(op)
-        if self._folder is not None and len(self._top) >= _FOLD_EVERY:
-            # The newest op stays, since the observer may still learn that unseen code wrote its result.
-            self._folder.add(self._session.graph(self._top[:-1]), self._queries.settings)
-            del self._top[:-1]
-
-    def _log(self, op: Op) -> None:
-        graph, settings = self._session.graph([op]), self._queries.settings
-        for entry in Pricer(graph, settings, settings.metric).price([op]):
-            row = describe_entry(graph, entry)
-            count = "unsupported" if entry.unsupported else f"{row['count']:,} {settings.metric}"
-            line = f"{row['phase']} {row['module'] or '(model)'} {row['op']}"
-            line += f"({row['inputs']}) -> {row['outputs']}: {count}"
-            print(printable(line), file=sys.stderr)
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        finished = False
-        try:
-            with ExitStack() as stack:
-                stack.enter_context(self._phases.watching())
-                stack.enter_context(self._session.observing(explain_failures=False))
-                if self._functions is not None:
-                    stack.enter_context(self._functions.running())
-                yield
-            finished = True
-        finally:
-            self._finish(finished)
-
-    def _finish(self, finished: bool) -> None:
-        session = self._session
-        session.storages.stop()
-        session.tree.count_lazy_parameters()
-        graph = session.graph(self._top)
-        if self._folder is not None:
-            self._folder.add(graph, self._queries.settings)
-            graph = session.graph(self._folder.ops())
-        if not finished:
-            graph.run.gaps.append("the recorded block ended with an exception")
-        if self._phases.saw_older_nodes:
-            graph.run.notes.append(
-                "Backward work whose forward pass was not recorded is charged to the root."
-            )
-        self._queries.source.captured = graph
-
-
-class Recording(Analysis):
-    """An Analysis whose graph comes from a `with` block. Settings can be made before the block runs."""
-
-    _options: tuple[Any, ...]
-    _exits: ExitStack
-
-    def __enter__(self) -> Recording:
-        if self._queries.source.captured is not None:
-            raise JitcountError("this recording is finished; call jitcount.record() again for another block")
-        with ExitStack() as stack:
-            stack.enter_context(CAPTURE_LOCK)
-            if ACTIVE:
-                raise JitcountError(
-                    "record() cannot be nested in another recording or analysis; record the outer block alone"
-                )
-            stack.enter_context(_Recorder(self, *self._options).running())
-            self._exits = stack.pop_all()
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        self._exits.__exit__(*exception)
-        if exception[0] is None and self._queries.settings.strict:
-            self._queries.counts()
+_KERNELS_BETWEEN_TOTALS = 512
 
 
 def record(
@@ -171,16 +43,141 @@ def record(
     `models` name the modules: none, one, several, or a mapping of names to models. `level="function"`
     also keeps the torch function calls, for handles on them. `activity` captures spikes. `totals_only`
     drops each op once it is counted. `verbose` prints each kernel to stderr as it runs.
+
+    >>> import torch
+    >>> layer = torch.nn.Linear(4, 6)
+    >>> with record(layer, metric="macs") as step:
+    ...     layer(torch.rand(10, 4)).sum().backward()
+    >>> step.by_phase()
+    {'forward': 240, 'backward': 240, 'optimizer': 0}
     """
     root = _root_of(models)
     settings = Settings(metric=check_name("metric", metric, METRICS), strict=bool(strict))
-    recording = Recording._over(Queries(_RecordedSource(root=root), settings))
     check_name("level", level, ("kernel", "function"))
-    recording._options = (
-        root,
-        level,
-        bool(activity) or METRICS[metric].needs_activity,
-        bool(totals_only),
-        verbose,
+    spikes = None
+    if activity or METRICS[metric].needs_activity:
+        # The energy models need each op, so totals have no use for their counts.
+        spikes = ActivityOptions(effective=False, crossbar_sizes=()) if totals_only else ActivityOptions()
+    options = Options(
+        level="function" if level == "function" else "kernel",
+        activity=spikes,
+        keeps_module_calls=not totals_only,
+        totals_only=bool(totals_only),
     )
-    return recording
+    return Recording(root, options, settings, verbose)
+
+
+@dataclass(eq=False)
+class _RecordedSource(Source):
+    """It knows the modules before the block runs, so that they can be ignored."""
+
+    root: Root = field(default_factory=dict)
+
+    def modules(self) -> Mapping[str, Any]:
+        return {"": None, **named_modules(self.root)}  # several models have a root that is no module
+
+
+class Recording(Analysis):
+    """An Analysis whose graph comes from a `with` block. Settings can be made before the block runs."""
+
+    def __init__(self, root: Root, options: Options, settings: Settings, verbose: bool) -> None:
+        self._queries = Queries(_RecordedSource(root=root), settings)
+        self._root = root
+        self._options = options
+        self._verbose = verbose
+        self._block: AbstractContextManager[None] | None = None
+
+    def __enter__(self) -> Recording:
+        if self._queries.source.captured is not None:
+            raise JitcountError("this recording is finished; call jitcount.record() again for another block")
+        block = _Recorder(self._queries, self._options, self._verbose).recording(self._root)
+        block.__enter__()
+        self._block = block
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        block, self._block = self._block, None
+        assert block is not None
+        block.__exit__(*exception)
+        if exception[0] is None and self._queries.settings.strict:
+            self._queries.counts()
+
+
+class _Recorder:
+    """What a recording does beside the capture: printing kernels, and reducing them to totals."""
+
+    def __init__(self, queries: Queries, options: Options, verbose: bool) -> None:
+        self._queries = queries
+        self._options = options
+        self._verbose = verbose
+        self._kernels = 0
+        self._totals = None
+        if options.totals_only:
+            has_activity = options.activity is not None
+            self._totals = RunningTotals(
+                name for name, each in METRICS.items() if has_activity or not each.needs_activity
+            )
+
+    @contextmanager
+    def recording(self, root: Root) -> Iterator[None]:
+        """Leaves the graph in the source, even if the block fails."""
+        after_kernel = self._after_kernel if self._verbose or self._totals is not None else None
+        capture, has_failed = None, True
+        try:
+            with Session(root, self._options).watching(after_kernel) as capture:
+                yield
+                has_failed = False
+        finally:
+            if capture is not None:
+                self._queries.source.captured = self._finished_graph(capture, has_failed)
+
+    def _after_kernel(self, capture: Capture, op: Op) -> None:
+        if self._verbose:
+            _print_kernel(capture.graph([op]), self._queries.settings)
+        self._kernels += 1
+        if self._totals is not None and self._kernels % _KERNELS_BETWEEN_TOTALS == 0:
+            self._totals.add(capture.graph(capture.take_settled_ops()), self._queries.settings)
+
+    def _finished_graph(self, capture: Capture, has_failed: bool) -> Graph:
+        if self._totals is None:
+            return capture.graph(failed=has_failed)
+        self._totals.add(capture.graph(), self._queries.settings)
+        return capture.graph(self._totals.ops(), failed=has_failed)
+
+
+def _print_kernel(graph: Graph, settings: Settings) -> None:
+    for entry in Pricer(graph, settings, settings.metric).price(graph.ops):
+        row = describe_entry(graph, entry)
+        count = "unsupported" if entry.unsupported else f"{entry.amount:,} {settings.metric}"
+        call = f"{row['op']}({row['inputs']}) -> {row['outputs']}"
+        print(printable(f"{row['phase']} {module_name(row['module'])} {call}: {count}"), file=sys.stderr)
+
+
+def _root_of(models: Sequence[Any]) -> Root:
+    """One model is the root. Several get names: their keys, or else their classes'."""
+    if len(models) == 1 and isinstance(models[0], (list, tuple)):
+        models = models[0]
+    if len(models) == 1 and isinstance(models[0], Mapping):
+        return _named_by_key(models[0])
+    models = [model for model in models if model is not None]
+    for model in models:
+        check_model(model)
+    return models[0] if len(models) == 1 else _named_by_class(models)
+
+
+def _named_by_key(models: Mapping[Any, Any]) -> dict[str, nn.Module]:
+    if not all(isinstance(name, str) and name and "." not in name for name in models):
+        raise BadValueError(f"models' names must be text, not empty and without dots; got {list(models)}")
+    for model in models.values():
+        check_model(model)
+    return dict(models)
+
+
+def _named_by_class(models: Sequence[nn.Module]) -> dict[str, nn.Module]:
+    """Where a class stands twice, its models are numbered by their positions."""
+    uses = Counter(type(model).__name__ for model in models)
+    named = {}
+    for position, model in enumerate(models):
+        name = type(model).__name__
+        named[name if uses[name] == 1 else f"{name}_{position}"] = model
+    return named

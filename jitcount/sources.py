@@ -47,11 +47,11 @@ class ModelSource(Source):
         return self.captured
 
     def _capture(self, activity: bool, tracer_warnings: str) -> Graph:
-        from jitcount.capture.forward import Request, capture
+        from jitcount.capture.forward import ForwardPass, capture
         from jitcount.capture.kernels.activity import ActivityOptions
 
         arguments = split_inputs(self.inputs)
-        request = Request(
+        forward = ForwardPass(
             self.model,
             arguments.args,
             arguments.kwargs,
@@ -61,11 +61,11 @@ class ModelSource(Source):
             tracer_warnings=tracer_warnings,
         )
         if self.cache is None:
-            graph = capture(request).graph
+            graph = capture(forward).graph
         else:
             from jitcount.cache.lookup import capture_through_cache
 
-            graph = capture_through_cache(request, self.cache)
+            graph = capture_through_cache(forward, self.cache)
         return graph.with_run(random_inputs=arguments.are_random)
 
     def can_capture_activity(self) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import nn, rand
 
 from jitcount import fvcore
+from jitcount.fvcore.jit_analysis import gaps_of
 from tests.models import mlp, needs_torchscript, op, with_linear
 
 UNSEEN = "external::unseen_kernel"
@@ -61,12 +62,12 @@ def test_an_unseen_kernel_can_be_priced_or_ignored(caplog):
     flops = fvcore.FlopCountAnalysis(with_outside_work(through_ctypes), rand(5, 4))
     assert flops.set_op_handle(UNSEEN, lambda inputs, outputs: 7).total() == 127
     assert flops.set_op_handle(UNSEEN, None).total() == 120
-    assert (flops.gaps(), flops.unsupported_ops(), logged(caplog)) == ([], {}, [])
+    assert (gaps_of(flops), flops.unsupported_ops(), logged(caplog)) == ([], {}, [])
 
 
 def test_ignoring_an_allocation_does_not_hide_what_fills_it():
     flops = fvcore.FlopCountAnalysis(with_outside_work(lambda x: filled(torch.empty_like(x), x)), rand(5, 4))
-    assert [gap.cause for gap in flops.set_op_handle("aten::empty_like", None).gaps()] == [UNSEEN]
+    assert [gap.cause for gap in gaps_of(flops.set_op_handle("aten::empty_like", None))] == [UNSEEN]
 
 
 @pytest.mark.parametrize(("handle", "total"), [(lambda inputs, outputs: 7, 127), (None, 120)])
@@ -78,7 +79,7 @@ def test_a_handle_for_a_function_covers_its_unseen_kernel(handle, total):
 
     flops = fvcore.FlopCountAnalysis(with_outside_work(Outside.apply), rand(5, 4))
     assert flops.set_op_handle("prim::PythonOp.Outside", handle).total() == total
-    assert flops.gaps() == []
+    assert gaps_of(flops) == []
 
 
 def test_a_gap_in_the_run_is_logged(caplog):

@@ -268,3 +268,11 @@ def test_totals_only_takes_constant_memory():
 
     layer = nn.Linear(4, 6)
     assert peak(3000) < 1.2 * peak(600)
+
+
+def test_the_functions_that_read_values_keep_their_names():
+    with jitcount.record(level="function") as run:
+        x = rand(4)
+        x.sum().item(), x.tensor_split(2), torch.tensor_split(x, 2)
+    names = [op.name for op in run.peak_memory().ops]
+    assert names[-3:] == ["torch.Tensor.item", "torch.Tensor.tensor_split", "torch.tensor_split"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
 import torch
 
@@ -11,12 +10,45 @@ from jitcount.cache.fingerprint import CannotFingerprint, Fingerprint
 from jitcount.cache.folder import CacheFolder
 from jitcount.capture.base.describe import autocast_state
 from jitcount.capture.base.patching import unobserved
-from jitcount.capture.forward import Request, capture
+from jitcount.capture.forward import ForwardPass, capture
 from jitcount.graph import Graph
+from jitcount.saved.files import PathLike
 from jitcount.version import __version__
 
 
-def _conditions() -> list[Any]:
+def capture_through_cache(forward: ForwardPass, folder: PathLike) -> Graph:
+    """A run that read no value is kept under a key of shapes alone, and any other under one of values too."""
+    cache = CacheFolder(folder)
+    options = (forward.engine, forward.weightless, forward.activity is not None)
+    subject = (_conditions(), options, forward.model, forward.args, forward.kwargs)  # with autocast still on
+    try:
+        with unobserved():
+            fingerprint = Fingerprint(subject)
+            graph = cache.get(fingerprint.key)
+            if graph is None and cache.has_entries_by_value(fingerprint.key):  # hashing values is slow
+                graph = cache.get(fingerprint.key_with_values)
+    except CannotFingerprint as obstacle:
+        return _uncached(capture(forward).graph, f"{obstacle} cannot be fingerprinted")
+    if graph is not None:
+        return graph
+
+    captured = capture(forward)
+    if not captured.repeatable:
+        return _uncached(captured.graph, "it depends on random numbers")
+    try:
+        with unobserved():
+            key = fingerprint.key_with_values if captured.read_values else fingerprint.key
+    except CannotFingerprint as obstacle:
+        return _uncached(captured.graph, f"{obstacle} cannot be fingerprinted")
+    cache.put(key, captured.graph)
+    return captured.graph
+
+
+def _uncached(graph: Graph, reason: str) -> Graph:
+    return graph.with_note(f"The result was not cached, because {reason}.")
+
+
+def _conditions() -> list[object]:
     """All outside the model that steers which kernels run."""
     backends = torch.backends
     return [
@@ -37,34 +69,3 @@ def _conditions() -> list[Any]:
             for kind in ("hooks", "pre_hooks")
         ],
     ]
-
-
-def capture_through_cache(request: Request, folder: Any) -> Graph:
-    cache = CacheFolder(folder)
-    options = (request.engine, request.weightless, bool(request.activity))
-    subject = (_conditions(), options, request.model, request.args, request.kwargs)
-    try:
-        with unobserved():
-            fingerprint = Fingerprint(subject)
-            graph = cache.get(fingerprint.key)
-            if graph is None and cache.has_entries_by_value(fingerprint.key):
-                graph = cache.get(fingerprint.key_with_values)
-    except CannotFingerprint as obstacle:
-        return _uncached(capture(request).graph, f"{obstacle} cannot be fingerprinted")
-    if graph is not None:
-        return graph
-    captured = capture(request)
-    if not captured.repeatable:
-        return _uncached(captured.graph, "it depends on random numbers")
-    try:
-        with unobserved():
-            key = fingerprint.key_with_values if captured.read_values else fingerprint.key
-    except CannotFingerprint as obstacle:
-        return _uncached(captured.graph, f"{obstacle} cannot be fingerprinted")
-    cache.put(key, captured.graph)
-    return captured.graph
-
-
-def _uncached(graph: Graph, reason: str) -> Graph:
-    graph.run.notes.append(f"The result was not cached, because {reason}.")
-    return graph

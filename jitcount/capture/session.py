@@ -1,71 +1,226 @@
-"""The parts that every capture has, and the graph that they add up to."""
+"""The one way to capture. An entry point chooses options and a body, and the session does the rest.
+
+| entry point | calls | the run's effects |
+| --- | --- | --- |
+| `Analysis` | `run` | are undone when it ends |
+| `evaluate` | `run` for each batch, within `carrying_state` | reach the next run, and are undone at the end |
+| `record` | `watching` | stay |
+"""
 
 from __future__ import annotations
 
-import platform
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
+from torch import Tensor, nn
 
-from jitcount.capture.base.describe import tensors_in
-from jitcount.capture.base.patching import unobserved
-from jitcount.capture.base.storages import Storages, memory_of
+from jitcount.capture.assembly import (
+    Capture,
+    Options,
+    Subject,
+    is_capturing,
+    outer_captures_paused,
+    ran_for_real,
+)
+from jitcount.capture.base.describe import summarise
+from jitcount.capture.base.patching import CAPTURE_LOCK, unobserved
+from jitcount.capture.base.random_state import RandomState
+from jitcount.capture.base.snapshot import Snapshot
+from jitcount.capture.base.storages import FROM_INPUT, Memory, memory_of
 from jitcount.capture.base.tree import ModuleTree
-from jitcount.capture.kernels.activity import ActivityOptions
-from jitcount.capture.kernels.observer import Observer
-from jitcount.capture.kernels.readers import watching_reads
-from jitcount.capture.kernels.scopes import Scopes
-from jitcount.graph import Graph, Op, Role, Run
-from jitcount.version import __version__
+from jitcount.capture.preparation import lazy_modules, parallel_wrappers_bypassed
+from jitcount.capture.weightless.skipping import StartAgainForReal
+from jitcount.capture.weightless.stand_ins import replace_meta_tensors
+from jitcount.errors import BadValueError, JitcountError, ValuesAbsentError
+from jitcount.graph import Graph, Op
+
+Root = nn.Module | Mapping[str, nn.Module]  # one model, or several by name
+
+
+class Job(NamedTuple):
+    """What to run: `body(*args, **kwargs)`."""
+
+    body: Callable[..., object]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    uncounted: Callable[[], object] | None = None  # runs first; its effects are undone with the body's
+
+
+class Captured(NamedTuple):
+    """A run's graph, and what else it depended on than shapes."""
+
+    graph: Graph
+    read_values: bool  # the graph may differ for other values of the same shapes
+    repeatable: bool  # it did not depend on random numbers
 
 
 class Session:
-    def __init__(
-        self,
-        tree: ModuleTree,
-        activity: ActivityOptions | None,
-        unknown_role: Role,
-        keep_existing: bool = False,
-        keep_calls: bool = True,
-    ) -> None:
-        self.tree = tree
-        self.storages = Storages(unknown_role, keep_existing)
-        with unobserved():
-            self.storages.declare(tree.parameters, "parameter")
-            self.storages.declare(tree.buffers, "buffer")
-        self.scopes = Scopes(tree, self.storages, keep_calls)
-        self.observer = Observer(self.scopes, self.storages, activity)
-        self.run = Run(activity=bool(activity))
+    """Set-up, checks, restoring and tear-down around the runs of one model, or of several."""
+
+    def __init__(self, root: Root, options: Options) -> None:
+        self._root = root
+        self._options = options
+        self._carried: Snapshot | None = None  # of the model, while its state carries over
+        self._from_earlier_inputs: WeakValueDictionary[int, Memory] = WeakValueDictionary()
+
+    def run(self, job: Job) -> Captured:
+        """Runs the job without gradients, and puts back what it changed."""
+        with _isolated(self._options.tracer_warnings), self._lazy_modules_initialised(job):
+            try:
+                return self._attempt(job, self._options, self._carried)
+            except StartAgainForReal as signal:
+                note = ran_for_real(str(signal))
+            captured = self._attempt(job, replace(self._options, weightless=False), self._carried)
+            return captured._replace(graph=captured.graph.with_note(note))
 
     @contextmanager
-    def observing(self, explain_failures: bool = True) -> Iterator[None]:
+    def carrying_state(self) -> Iterator[None]:
+        """Within the block, each run starts from the model and the generators as the last one left them."""
+        snapshot, random_state = Snapshot(), RandomState()
+        if any(tensor.is_meta for tensor in snapshot.add(self._root)):
+            raise BadValueError("evaluate runs the model for real, but it is on the meta device")
+        # State that earlier runs made needs no backup, and keeping one would grow with their number.
+        snapshot.guard_only_own_memory()
+        self._carried = snapshot
+        try:
+            yield
+        finally:
+            self._carried = None
+            snapshot.restore()
+            random_state.restore()
+
+    @contextmanager
+    def watching(self, after_kernel: Callable[[Capture, Op], None] | None = None) -> Iterator[Capture]:
+        """Watches the caller's own block, which runs just as it would alone."""
+        with CAPTURE_LOCK:
+            if is_capturing():
+                raise JitcountError(
+                    "record() cannot be nested in another recording or analysis; record the outer block alone"
+                )
+            tree = ModuleTree(self._root)
+            # The block's inputs are not known, so all that the model does not hold is taken for one.
+            attributes = _tensor_attributes(tree)
+            capture = Capture(
+                Subject(tree, lambda memory: id(memory) not in attributes), self._options, after_kernel
+            )
+            try:
+                with capture.watching():
+                    yield capture
+            finally:
+                tree.count_lazy_parameters()
+
+    @contextmanager
+    def _lazy_modules_initialised(self, job: Job) -> Iterator[None]:
+        """Gives lazy modules their weights in a first pass, which is not counted and changes nothing else."""
+        lazy = lazy_modules(self._root)
+        if not lazy:
+            yield
+            return
         with ExitStack() as stack:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(torch.jit.optimized_execution(False))  # a fuser's kernels are not seen
-            stack.enter_context(self.scopes.watching(explain_failures))
-            stack.enter_context(watching_reads(self.observer))
-            stack.enter_context(self.observer.running())
+            snapshot = self._carried
+            if snapshot is None:
+                snapshot = Snapshot()
+                snapshot.add(self._root)
+                stack.callback(snapshot.restore)
+            own_tensors = [
+                tensor for module in lazy for tensor in (*module.parameters(False), *module.buffers(False))
+            ]
+            with snapshot.guarding_data():
+                self._attempt(job, Options(), carried=None, exempt=[*lazy, *own_tensors])
             yield
 
-    def check_result(self, result: Any) -> None:
-        """A result that no kernel wrote may have been made by something that we cannot see."""
-        with unobserved():
-            for tensor in tensors_in(result):
-                tracked = self.storages.live.get(id(memory_of(tensor)))
-                if tracked is not None and tracked.blank is not None:
-                    self.observer.check_blank(tracked)
+    def _attempt(
+        self, job: Job, options: Options, carried: Snapshot | None, exempt: Sequence[object] = ()
+    ) -> Captured:
+        """One run. `carried` answers for the model; without it, the run's own snapshot does."""
+        snapshot, random_state = Snapshot(exempt), RandomState()
+        args, kwargs = list(job.args), dict(job.kwargs)  # stand-ins go into these
+        if carried is None:
+            snapshot.add(self._root)
+        inputs = snapshot.add((args, kwargs))
+        if carried is not None:
+            snapshot.guard_only_own_memory()
 
-    def graph(self, ops: list[Op]) -> Graph:
-        run, tree = self.run, self.tree
-        run.existing_bytes = {role: nbytes for role, nbytes in self.storages.held.items() if nbytes}
-        run.versions = {
-            "jitcount": __version__,
-            "python": platform.python_version(),
-            "torch": str(torch.__version__),
-        }
-        run.gaps = sorted(self.scopes.gaps)
-        return Graph(
-            tree.modules, tree.aliases, tree.parameter_sizes, self.scopes.table, ops, self.scopes.calls, run
+        capture: Capture | None = None
+        error: BaseException | None = None
+        try:
+            torch.clear_autocast_cache()  # its casts are part of the cost
+            subject = self._subject(job, [snapshot] if carried is None else [carried, snapshot], inputs)
+            capture = Capture(subject, _as_far_as_possible(options, subject))
+            with ExitStack() as stack:
+                stack.enter_context(parallel_wrappers_bypassed(subject.tree))
+                for each in subject.snapshots:
+                    stack.enter_context(each.guarding_data())
+                capture.run(lambda: job.body(*args, **kwargs), job.uncounted)
+            drew_outside_torch = random_state.changed_outside_torch()
+        except BaseException as caught:
+            error = caught
+            raise
+        finally:
+            snapshot.restore()
+            if carried is None:
+                random_state.restore()
+            torch.clear_autocast_cache()  # and they must not be found there later
+            if capture is not None:
+                capture.settle_leaks(error)
+
+        if carried is not None:
+            self._remember_inputs(capture)
+        read_values = capture.readers.read_values or options.activity is not None
+        is_random = drew_outside_torch or (capture.readers.drew_random and read_values)
+        return Captured(capture.graph(), read_values, repeatable=not is_random)
+
+    def _subject(self, job: Job, snapshots: list[Snapshot], inputs: list[Tensor]) -> Subject:
+        stand_ins = replace_meta_tensors(snapshots[-1])
+        earlier = self._from_earlier_inputs
+        return Subject(
+            tree=ModuleTree(self._root),
+            is_input=lambda memory: id(memory) in earlier,
+            snapshots=snapshots,
+            inputs=[stand_ins.get(id(tensor), tensor) for tensor in inputs],
+            inputs_summary=summarise(job.args, job.kwargs),
+            tensors=[stand_ins.get(id(tensor), tensor) for tensor in snapshots[-1].tensors],
+            stand_ins=list(stand_ins.values()),
         )
+
+    def _remember_inputs(self, capture: Capture) -> None:
+        """State that follows from one run's inputs, such as a membrane's, is no weight in the next."""
+        for tracked in capture.survivors:
+            if tracked.derived_from & FROM_INPUT and (memory := tracked()) is not None:
+                self._from_earlier_inputs[id(memory)] = memory
+
+
+def _as_far_as_possible(options: Options, subject: Subject) -> Options:
+    """Spikes need values, and meta tensors have none."""
+    if subject.stand_ins and options.activity is not None:
+        raise ValuesAbsentError(
+            "spike activity needs real values, but the model or its inputs are on the meta device"
+        )
+    if subject.stand_ins:
+        return replace(options, weightless=True)
+    if options.activity is not None:
+        return replace(options, weightless=False)
+    return options
+
+
+def _tensor_attributes(tree: ModuleTree) -> WeakValueDictionary[int, Memory]:
+    """The memory of the tensors that modules hold as plain attributes, by its id."""
+    tensors = [value for module in tree.objects for value in vars(module).values() if type(value) is Tensor]
+    with unobserved():
+        return WeakValueDictionary({id(memory): memory for memory in map(memory_of, tensors)})
+
+
+@contextmanager
+def _isolated(tracer_warnings: str) -> Iterator[None]:
+    """Apart from other threads' captures, and from any that this one is inside."""
+    with CAPTURE_LOCK, outer_captures_paused(), torch.no_grad(), warnings.catch_warnings():
+        if tracer_warnings == "none":
+            warnings.simplefilter("ignore")
+        elif tracer_warnings == "no_tracer_warning":
+            warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
+        yield

@@ -2,8 +2,7 @@
 
 Code written for fvcore must run unchanged, so this file has fvcore's exceptions and messages, and not
 jitcount's. It also keeps the private attributes that such code touches: `_model`, `_inputs`, `_stats`,
-`_op_handles` and `_ignored_ops`. The one addition is `gaps()`, for work that fvcore would leave out without a
-word.
+`_op_handles` and `_ignored_ops`.
 """
 
 from __future__ import annotations
@@ -126,11 +125,6 @@ class JitModelAnalysis:
     def uncalled_modules(self) -> set[str]:
         """The modules that were not seen to run any op. They count zero, even if `forward` was called."""
         return self._analyze().uncalled_mods
-
-    def gaps(self) -> list[Gap]:
-        """The work that ran where no trace can see it. fvcore has no such method."""
-        self._analyze()
-        return list(self._gaps)
 
     def canonical_module_name(self, name: str) -> str:
         """The first name of a shared module, which is the one that results use."""
@@ -318,3 +312,9 @@ def _could_run_ops(module: nn.Module) -> bool:
     ):  # all have one class, which raises when asked for `forward`
         return getattr(module, "original_name", "") not in ("Module", "ModuleList", "ModuleDict", "Identity")
     return type(module).forward not in (nn.Module.forward, nn.Identity.forward)
+
+
+def gaps_of(analysis: JitModelAnalysis) -> list[Gap]:
+    """The work that ran where no trace can see it. It is no method, since fvcore's class has none such."""
+    analysis._analyze()
+    return list(analysis._gaps)

@@ -9,7 +9,7 @@ from torch import nn
 
 from jitcount.fvcore.activation_count import ActivationCountAnalysis
 from jitcount.fvcore.flop_count import FlopCountAnalysis
-from jitcount.fvcore.jit_analysis import JitModelAnalysis
+from jitcount.fvcore.jit_analysis import JitModelAnalysis, gaps_of
 from jitcount.fvcore.parameter_count import parameter_count
 from jitcount.fvcore.tables import Cells, Row, abbreviate, children_by_parent, parameter_shapes, pipe_table
 from jitcount.gaps import Gap, footnotes
@@ -58,7 +58,7 @@ def _columns(flops: JitModelAnalysis, activations: JitModelAnalysis | None) -> l
     for analysis in (flops, activations):
         if analysis is not None:
             analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False).tracer_warnings("none")
-            columns.append(_Column(analysis.by_module(), analysis.uncalled_modules(), analysis.gaps()))
+            columns.append(_Column(analysis.by_module(), analysis.uncalled_modules(), gaps_of(analysis)))
     return columns
 
 

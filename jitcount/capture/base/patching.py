@@ -27,14 +27,55 @@ _INHERITED = object()
 _TRACER = torch._C._dispatch_key_parse("Tracer")
 
 
-def set_tracing_state(state: Any) -> None:
+def set_tracing_state(state: object) -> None:
+    """Makes this trace the thread's own. None stops tracing."""
     # Inside a dispatch mode the Tracer key is excluded, and torch then refuses any change of state.
     with torch._C._SetExcludeDispatchKeyGuard(_TRACER, False):
         torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
+class TracerPaused:
+    """Within the block nothing is traced. Entering it gives whether a trace was running.
+
+    A class, since it is entered for every kernel and a generator takes three times as long.
+    """
+
+    __slots__ = ("_state",)
+
+    def __enter__(self) -> bool:
+        self._state = get_tracing_state()
+        if self._state is None:
+            return False
+        set_tracing_state(None)
+        return True
+
+    def __exit__(self, *exception: object) -> None:
+        if self._state is not None:
+            set_tracing_state(self._state)
+
+
+class Pause:
+    """Within `with pause:`, the hooks that were given it let everything pass unseen. It nests."""
+
+    __slots__ = ("depth",)
+
+    def __init__(self) -> None:
+        self.depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self.depth -= 1
+
+    def for_good(self) -> None:
+        """A module that was imported during the capture may have kept a hook, which must do nothing now."""
+        self.depth += 1
+
+
 @contextmanager
-def patched(owner: Any, **replacements: Any) -> Iterator[None]:
+def patched(owner: object, **replacements: object) -> Iterator[None]:
+    """Sets attributes of a class, a module or an object, and afterwards leaves it exactly as it was."""
     originals = {name: vars(owner).get(name, _INHERITED) for name in replacements}
     try:
         for name, replacement in replacements.items():
@@ -51,16 +92,12 @@ def patched(owner: Any, **replacements: Any) -> Iterator[None]:
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Runs tensor code that no mode, tracer, autograd or autocast sees."""
-    state = get_tracing_state()
-    if state:
-        set_tracing_state(None)
-    # Popped, not disabled: a tensor subclass crashes without its own dispatch.
-    modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
-    try:
-        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
-            yield
-    finally:
-        for mode in reversed(modes):
-            _push_mode(mode)
-        if state:
-            set_tracing_state(state)
+    with TracerPaused():
+        # Popped, not disabled: a tensor subclass crashes without its own dispatch.
+        modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+        try:
+            with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
+                yield
+        finally:
+            for mode in reversed(modes):
+                _push_mode(mode)

@@ -1,11 +1,15 @@
-"""Follows each storage from its first sight to the moment it is freed."""
+"""Follows each storage from its first sight to the moment it is freed.
+
+Storages, and not tensors, because views share one. A weak reference gives the moment of each free without
+delaying it.
+"""
 
 from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,26 +18,29 @@ from jitcount.capture.base.describe import describe
 from jitcount.capture.base.patching import storage_of
 from jitcount.graph import Op, Role, Storage
 
-# What a storage's contents were derived from, as bits.
+# An UntypedStorage, or a tensor that has none.
+Memory = Any
+
+# What a storage's contents were derived from, as bits. It tells a contraction's weights from its input.
 FROM_PARAMETER, FROM_BUFFER, FROM_INPUT = 1, 2, 4
-_ORIGINS = {"parameter": FROM_PARAMETER, "buffer": FROM_BUFFER, "input": FROM_INPUT}
+_DERIVED_FROM = {"parameter": FROM_PARAMETER, "buffer": FROM_BUFFER, "input": FROM_INPUT}
 
 
 class Tracked(weakref.ref):
-    """What the capture knows about a live storage."""
+    """What the capture knows about a live storage. Calling it gives the memory, until that is freed."""
 
-    __slots__ = ("blank", "computed", "deferred", "derived_from", "key", "storage", "weight_number")
+    __slots__ = ("contents", "derived_from", "key", "storage", "unwritten", "weight_number")
 
-    key: int
+    key: int  # the memory's id
     storage: Storage
     derived_from: int
-    weight_number: int  # the number of the weight that it was derived from, or 0
-    computed: bool  # False: its contents were never worked out
-    deferred: bool  # a weightless run skips the kernels that use it
-    blank: Op | None  # the op that allocated it, until some kernel writes to it
+    weight_number: int  # of the first parameter or buffer that it was derived from, or 0
+    # A weightless run computes only the kernels whose operands are all "real". Weights have values too.
+    contents: Literal["real", "weights", "uncomputed"]
+    unwritten: Op | None  # the op that allocated it, until some kernel writes to it
 
 
-def memory_of(tensor: Tensor) -> Any:
+def memory_of(tensor: Tensor) -> Memory:
     """The object whose life is that of the tensor's memory."""
     try:
         return storage_of(tensor)
@@ -42,69 +49,108 @@ def memory_of(tensor: Tensor) -> Any:
 
 
 class Storages:
-    def __init__(self, unknown_role: Role, keep_existing: bool) -> None:
-        self.live: dict[int, Tracked] = {}
+    """The live storages of one capture, and its clock.
+
+    `is_input` says of memory that nobody declared whether it is data; otherwise it is taken for a buffer.
+    """
+
+    def __init__(self, is_input: Callable[[Memory], bool], can_replay: bool) -> None:
+        self.live: dict[int, Tracked] = {}  # by the memory's id
         self.clock = 0  # kernels finished
-        self.held: Counter[str] = Counter()
-        # The memory of all that was there before the run, which a replay starts from.
-        self.existing: dict[Storage, Any] | None = {} if keep_existing else None
+        self.existing_bytes: Counter[str] = Counter()  # there before the run, by role
         self.has_meta_tensors = False
-        self._unknown_role = unknown_role
-        self._sources = 0
+        # What a replay starts from: the memory of each storage that no kernel made.
+        self.starting_memory: dict[Storage, Memory] = {}
+        self._is_input = is_input
+        self._can_replay = can_replay
+        self._found = 0
 
-    def _on_free(self, tracked: Tracked) -> None:
-        if self.live.pop(tracked.key, None) is not None:
-            tracked.storage.freed = self.clock
+    def declare(self, tensors: Iterable[Tensor], role: Role) -> None:
+        """Gives a role to tensors that are there before the run."""
+        for tensor in tensors:
+            if not torch.nn.parameter.is_lazy(tensor):
+                for part in _unwrapped(tensor):
+                    self.find(part, role)
 
-    def track(self, memory: Any, role: Role, born: int | None, origin: int, source: int) -> Tracked:
-        nbytes = describe(memory).nbytes if isinstance(memory, Tensor) else memory.nbytes()
-        tracked = Tracked(memory, self._on_free)
-        tracked.key = key = id(memory)
-        tracked.storage = Storage(nbytes, role, born)
-        tracked.derived_from, tracked.weight_number = origin, source
-        tracked.computed, tracked.deferred, tracked.blank = True, False, None
-        self.live[key] = tracked
-        return tracked
+    def declare_uncomputed(self, stand_in: Tensor) -> None:
+        """For a tensor that stands in for one on the meta device."""
+        self.find(stand_in).contents = "uncomputed"
+        self.has_meta_tensors = True
 
     def find(self, tensor: Tensor, role: Role | None = None) -> Tracked:
         """The tensor's storage. One that no kernel made was there before the run."""
         memory = memory_of(tensor)
         tracked = self.live.get(id(memory))
-        if tracked is not None:
-            return tracked
-        role = role or ("parameter" if isinstance(tensor, torch.nn.Parameter) else self._unknown_role)
-        self._sources += 1
-        tracked = self.track(memory, role, None, _ORIGINS[role], 0 if role == "input" else self._sources)
-        tracked.deferred = role == "parameter"
-        self.held[role] += tracked.storage.nbytes
-        if self.existing is not None:
-            self.existing[tracked.storage] = memory
-            if tensor.is_meta:
-                self.mark_absent(tracked)
+        if tracked is None:
+            tracked = self._track_existing(tensor, memory, role or self._role_of(tensor, memory))
         return tracked
 
-    def declare(self, tensors: Iterable[Tensor], role: Role) -> None:
-        for tensor in tensors:
-            if not torch.nn.parameter.is_lazy(tensor):
-                for part in _parts(tensor):
-                    self.find(part, role)
+    def track(self, memory: Memory, derived_from: int, weight_number: int) -> Tracked:
+        """For memory that the running kernel has allocated."""
+        nbytes = describe(memory).nbytes if isinstance(memory, Tensor) else memory.nbytes()
+        tracked = Tracked(memory, self._on_free)
+        tracked.key = id(memory)
+        tracked.storage = Storage(nbytes, "activation", self.clock)
+        tracked.derived_from = derived_from
+        tracked.weight_number = weight_number
+        tracked.contents = "real"
+        tracked.unwritten = None
+        self.live[tracked.key] = tracked
+        return tracked
 
-    def mark_absent(self, tracked: Tracked) -> None:
-        tracked.computed, tracked.deferred = False, True
-        self.has_meta_tensors = True
+    def track_constant(self, tensor: Tensor) -> None:
+        """`torch.tensor(...)` allocates before any kernel runs, but within the run."""
+        memory = memory_of(tensor)
+        if id(memory) not in self.live:
+            tracked = self.track(memory, derived_from=0, weight_number=0)
+            if self._can_replay:
+                self.starting_memory[tracked.storage] = memory.clone()  # or it would never be freed
+
+    def follow_growth(self, tracked: Tracked) -> None:
+        """A kernel that writes to a tensor may resize it, as `out=` does."""
+        storage, memory = tracked.storage, tracked()
+        if memory is None or isinstance(memory, Tensor) or memory.nbytes() <= storage.nbytes:
+            return
+        if storage.nbytes == 0 and storage.born is not None:
+            storage.born = self.clock
+        storage.nbytes = memory.nbytes()
 
     def reassign(self, tracked: Tracked, role: Role) -> None:
+        """For a role that shows only later, as that of a gradient does."""
         storage = tracked.storage
         if storage.born is None:
-            self.held[storage.role] -= storage.nbytes
-            self.held[role] += storage.nbytes
+            self.existing_bytes[storage.role] -= storage.nbytes
+            self.existing_bytes[role] += storage.nbytes
         storage.role = role
 
     def stop(self) -> list[Tracked]:
-        """Ends the timeline: what is alive now outlives the run."""
+        """Ends the timeline, and returns what is alive now and so outlives the run."""
         survivors = list(self.live.values())
         self.live.clear()
         return survivors
+
+    def _role_of(self, tensor: Tensor, memory: Memory) -> Role:
+        if isinstance(tensor, torch.nn.Parameter):
+            return "parameter"
+        return "input" if self._is_input(memory) else "buffer"
+
+    def _track_existing(self, tensor: Tensor, memory: Memory, role: Role) -> Tracked:
+        self._found += 1
+        tracked = self.track(memory, _DERIVED_FROM[role], weight_number=0 if role == "input" else self._found)
+        tracked.storage.role, tracked.storage.born = role, None
+        self.existing_bytes[role] += tracked.storage.nbytes
+        if self._can_replay:
+            self.starting_memory[tracked.storage] = memory
+        if tensor.is_meta:
+            tracked.contents = "uncomputed"
+            self.has_meta_tensors = True
+        elif role == "parameter":
+            tracked.contents = "weights"
+        return tracked
+
+    def _on_free(self, tracked: Tracked) -> None:
+        if self.live.pop(tracked.key, None) is not None:
+            tracked.storage.freed = self.clock
 
 
 def is_wrapper(kind: type) -> bool:
@@ -112,8 +158,9 @@ def is_wrapper(kind: type) -> bool:
     return hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__")
 
 
-def _parts(tensor: Any) -> list[Tensor]:
+def _unwrapped(tensor: Any) -> list[Tensor]:
     if type(tensor) is torch.nn.Parameter or not is_wrapper(type(tensor)):
         return [tensor]
-    inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    return [part for each in inner if isinstance(each, Tensor) for part in _parts(each)]
+    attribute_names, _ = tensor.__tensor_flatten__()
+    inner = [getattr(tensor, name) for name in attribute_names]
+    return [part for each in inner if isinstance(each, Tensor) for part in _unwrapped(each)]

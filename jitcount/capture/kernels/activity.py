@@ -64,14 +64,14 @@ def observe_synapse(
     """
     name = facts.schema.name
     if name in CONVOLUTIONS:
-        synapse = _synapse_with_weight(_CONVOLUTION_WEIGHT, inputs, offsets)
+        synapse = _synapse_of(_CONVOLUTION_WEIGHT, inputs, offsets)
         if options is not None:
             synapse.activity = count_convolution(args, options.effective, options.crossbar_sizes)
         return synapse
     if name in FACTORS and not any(tensor.is_nested for tensor in tensors):
         left, right = FACTORS[name]
         weight = _find_weight(left, right, inputs)
-        synapse = Synapse() if weight is None else _synapse_with_weight(weight, inputs, offsets)
+        synapse = _synapse_of(weight, inputs, offsets)
         if options is None:
             return synapse
         if weight is None:
@@ -87,7 +87,9 @@ def observe_synapse(
     return Synapse()
 
 
-def _synapse_with_weight(weight: int, inputs: list[Tracked], offsets: list[int]) -> Synapse:
+def _synapse_of(weight: int | None, inputs: list[Tracked], offsets: list[int]) -> Synapse:
+    if weight is None:
+        return Synapse(identity=(0, 0))  # no weight has the number 0
     return Synapse(weight, (inputs[weight].weight_number, offsets[weight]))
 
 

@@ -1,258 +1,172 @@
-"""The dispatch mode that sees every kernel."""
+"""The dispatch mode that sees every kernel. This is the hot path: it runs for each view and each addition."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from jitcount.capture.base.describe import freeze
-from jitcount.capture.base.facts import COMPOSITE, KernelFacts, facts_memo, remember
-from jitcount.capture.base.patching import TensorBase, get_tracing_state, set_tracing_state
-from jitcount.capture.base.storages import FROM_INPUT, Storages, Tracked, is_wrapper, memory_of
-from jitcount.capture.kernels import canary
+from jitcount.capture.base.facts import FactsMemo
+from jitcount.capture.base.patching import Pause, TensorBase, TracerPaused
+from jitcount.capture.base.schemas import COMPOSITE
+from jitcount.capture.base.snapshot import Snapshot
+from jitcount.capture.base.storages import Storages, is_wrapper, memory_of
 from jitcount.capture.kernels.activity import ActivityOptions, observe_synapse
+from jitcount.capture.kernels.protocols import Executor, Kernel, Listener
 from jitcount.capture.kernels.scopes import Scopes
-from jitcount.graph import UNSEEN_KERNEL, Call, Op, Schema
+from jitcount.capture.kernels.unseen import UnseenWork
+from jitcount.graph import Op
 
-if TYPE_CHECKING:
-    from jitcount.capture.base.snapshot import Snapshot
-    from jitcount.capture.ops.tracer import Tracer
-    from jitcount.capture.weightless.skipping import Weightless
-
-_UNSEEN = Schema(UNSEEN_KERNEL)
 _NO_KEYWORDS: dict[str, Any] = {}
 _offset_of = TensorBase.storage_offset
 
-# The observers that are running, outermost first.
-ACTIVE: list[Observer] = []
-
 
 class Observer(TorchDispatchMode):
+    """Turns each kernel into an `Op`, and hands that to the listeners."""
+
     supports_higher_order_operators = True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the wrapper that this asks for slows each kernel, and nothing compiles in a capture
 
-    def __init__(self, scopes: Scopes, storages: Storages, activity: ActivityOptions | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        memo: FactsMemo,
+        scopes: Scopes,
+        storages: Storages,
+        unseen: UnseenWork,
+        executor: Executor,
+        snapshots: Sequence[Snapshot],
+        activity: ActivityOptions | None,
+        listeners: Sequence[Listener],
+        pause: Pause,
+    ) -> None:
         super().__init__()
-        self.scopes, self.storages, self.activity = scopes, storages, activity
-        self.ops: list[Op] = []
-        self.tracer: Tracer | None = None
-        self.weightless: Weightless | None = None
-        # Which snapshot, if any, must save this memory before it changes.
-        self.guardian: Callable[[Any], Snapshot | None] = lambda memory: None
-        self.on_kernel: Callable[[Op, list[Tracked], list[Tracked]], None] | None = None
-        self.busy = False  # inside a kernel, or while a nested analysis runs
-        self.read_values = False
-        self.drew_random = False
-        self.exported_in: int | None = None  # the scope in which data last left for NumPy
-        # If set, routine kernels on activations go unrecorded; untracked memory is then an activation.
-        self.contractions_only = False
-        self._routine: dict[int, bool] = {}  # by operator: whether it works in place
-        self.memo = facts_memo()
-        self.memo_limit = 10_000
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        ACTIVE.append(self)
-        try:
-            with self:
-                yield
-        finally:
-            ACTIVE.remove(self)
-            self.busy = self.scopes.suspended = True  # for any patch that a late import has kept
+        self._memo = memo
+        self._scopes = scopes
+        self._storages = storages
+        self._unseen = unseen
+        self._executor = executor
+        self._snapshots = snapshots
+        self._activity = activity
+        self._listeners = [listener.on_kernel for listener in listeners]
+        self._pause = pause
 
     def __torch_dispatch__(
         self, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or _NO_KEYWORDS
-        if self.busy:
-            return func(*args, **kwargs)
-        if id(func) in self._routine and not types and self._on_activation(args[0], func):
+        if self._pause.depth:
             return func(*args, **kwargs)
         if types and any(map(is_wrapper, types)):
             return NotImplemented  # the subclass runs, and its kernels come back here
-        state = get_tracing_state()
-        if state:
-            set_tracing_state(None)
-        self.busy = True
-        try:
+        with TracerPaused() as was_tracing, self._pause:
             tensors: list[Tensor] = []
-            key: Any = (id(func), freeze(args, tensors))
-            if kwargs:
-                key = (key, tuple(kwargs), freeze(kwargs.values(), tensors))
-            facts = self.memo.get(key)
-            if facts is None:
-                facts = KernelFacts(func, args, kwargs)
-                remember(self.memo, key, facts, self.memo_limit)
-            if self.contractions_only and facts.is_routine:
-                self._routine[id(func)] = bool(facts.written)
-            if not facts.decomposes and facts.schema.name != "higher_order::cond":
-                return self._run(facts, args, kwargs, tensors, state)
-        finally:
-            self.busy = False
-            if state:
-                set_tracing_state(state)
-        with self:
-            if facts.decomposes:
-                return func._op_dk(COMPOSITE, *args, **kwargs)
-            predicate, on_true, on_false, operands = args
-            return (on_true if predicate else on_false)(*operands)
+            facts = self._memo.facts_for(func, args, kwargs, tensors)
+            if not facts.decomposes:
+                return self._observe(Kernel(facts, args, kwargs, tensors, [], was_tracing, [], []))
+        with self:  # torch leaves a mode while it handles an op
+            if facts.schema.name == "higher_order::cond":
+                predicate, on_true, on_false, operands = args
+                return on_true(*operands) if predicate else on_false(*operands)
+            return func._op_dk(COMPOSITE, *args, **kwargs)
 
-    def _on_activation(self, first: Any, func: Any) -> bool:
-        """Whether a routine kernel can neither make a weight nor change what must be restored."""
-        if type(first) is not Tensor:
-            return False
-        tracked = self.storages.live.get(id(memory_of(first)))
-        if tracked is None:
-            return True
-        in_place = self._routine[id(func)]
-        return bool(tracked.derived_from & FROM_INPUT) and not (in_place and tracked.storage.born is None)
+    def _observe(self, kernel: Kernel) -> Any:
+        facts = kernel.facts
+        offsets = self._find_operands(kernel)
+        is_skipped = self._executor.should_skip(kernel)
 
-    def _run(
-        self,
-        facts: KernelFacts,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        tensors: list[Tensor],
-        state: Any,
-    ) -> Any:
-        storages, weightless = self.storages, self.weightless
-        live = storages.live
-        if facts.is_constant and id(memory_of(tensors[0])) not in live:
-            self._adopt_constant(tensors[0])
-        inputs = [storages.find(tensor) for tensor in tensors]
-        offsets = [_offset_of(tensor) for tensor in tensors] if facts.replayable else [0] * len(tensors)
-        origin = source = 0
-        for index in facts.used:
-            tracked = inputs[index]
-            origin |= tracked.derived_from
-            source = source or tracked.weight_number
-            if tracked.blank is not None and index in facts.needs_data:
-                self.check_blank(tracked)
-        self.read_values |= facts.reads_values
-        self.drew_random |= facts.is_random
-        skipped = weightless is not None and weightless.decide(facts, args, kwargs, tensors, inputs)
-        synapse = (
-            observe_synapse(facts, args, tensors, inputs, offsets, self.activity)
-            if facts.is_contraction
-            else None
-        )
-        if facts.written or facts.generator:
-            self._guard(facts, args, kwargs, tensors, inputs, skipped)
+        # The kernel may overwrite its operands, so whatever needs them comes first.
+        synapse = None
+        if facts.is_contraction:
+            synapse = observe_synapse(
+                facts, kernel.args, kernel.tensors, kernel.inputs, offsets, self._activity
+            )
+        if facts.written or facts.has_generator:
+            self._back_up(kernel, is_skipped)
 
-        outputs: list[Tensor] = []
-        if weightless is not None and skipped:
-            result, call = weightless.skip(facts, args, kwargs, tensors, outputs)
+        if is_skipped:
+            result, call = self._executor.skip(kernel)
         else:
-            result = facts.func(*args, **kwargs)
-            call = facts.call_for(result, outputs)
+            result = facts.func(*kernel.args, **kernel.kwargs)
+            call = facts.call_for(result, kernel.outputs)
+        self._track_results(kernel, is_skipped)
 
         # Tuples, which the garbage collector stops visiting; lists would slow it as the run grows.
-        op = Op(
-            call, self.scopes.current, "forward", tuple([each.storage for each in inputs]), tuple(offsets)
-        )
-        op.synapse = synapse
-        made = []
-        for tensor in outputs:
-            memory = memory_of(tensor)
-            tracked = live.get(id(memory))  # type: ignore[assignment]
-            if tracked is None:
-                tracked = storages.track(memory, "activation", storages.clock, origin, source)
-                if skipped:
-                    tracked.computed, tracked.deferred = False, True
-                elif facts.is_blank and tracked.storage.nbytes:
-                    tracked.blank = op
-                    # Any kernel may be the first to read it, so from here on none goes unrecorded.
-                    self.contractions_only = False
-                    self._routine.clear()
-                    if type(tensor) is Tensor and not tensor.is_meta:
-                        canary.plant(memory)
-            made.append(tracked)
-        op.writes = tuple([each.storage for each in made])
-        for index in facts.written:
-            self._after_write(facts, inputs[index], origin, source, skipped)
-        if facts.is_constant and self.exported_in == op.scope and tensors[0].numel() > 1:
-            op.call, self.exported_in = Call(_UNSEEN, call.inputs, call.outputs), None
-        storages.clock += 1
-        self.ops.append(op)
-        if weightless is not None:
-            weightless.log(facts, op)
-        if self.tracer is not None:
-            self.tracer.attach(op, outputs, state)
-        if self.on_kernel is not None:
-            self.on_kernel(op, inputs, made)
+        reads = tuple([tracked.storage for tracked in kernel.inputs])
+        writes = tuple([tracked.storage for tracked in kernel.results])
+        op = Op(call, self._scopes.current, "forward", reads, tuple(offsets), writes, None, synapse)
+        if facts.only_allocates or facts.is_constant:
+            self._unseen.after_allocation(op, kernel)
+        self._storages.clock += 1
+        for on_kernel in self._listeners:
+            on_kernel(op, kernel)
         return result
 
-    def _adopt_constant(self, tensor: Tensor) -> None:
-        """`torch.tensor(...)` allocates before any kernel runs."""
-        memory = memory_of(tensor)
-        tracked = self.storages.track(memory, "activation", self.storages.clock, 0, 0)
-        if self.storages.existing is not None:
-            self.storages.existing[tracked.storage] = memory.clone()
+    def _find_operands(self, kernel: Kernel) -> list[int]:
+        """Fills in the storage of each tensor, and returns where in it each one starts."""
+        facts, tensors = kernel.facts, kernel.tensors
+        if facts.is_constant:
+            self._storages.track_constant(tensors[0])
+        kernel.inputs = inputs = list(map(self._storages.find, tensors))
+        for position in facts.must_be_written:
+            if inputs[position].unwritten is not None:
+                self._unseen.before_use(inputs[position])
+        if facts.template is None:  # sparse and nested tensors have no offset
+            return [0] * len(tensors)
+        return list(map(_offset_of, tensors))
 
-    def _guard(
-        self,
-        facts: KernelFacts,
-        args: Any,
-        kwargs: Any,
-        tensors: list[Tensor],
-        inputs: list[Tracked],
-        skipped: bool,
-    ) -> None:
-        for index in facts.written:
-            if inputs[index].storage.born is None and (snapshot := self.guardian(memory := inputs[index]())):
-                snapshot.guard_tensor(tensors[index])
-                if not skipped and (not facts.is_view or "resize" in facts.schema.name):
+    def _back_up(self, kernel: Kernel, is_skipped: bool) -> None:
+        """Saves what the kernel is about to change of all that was there before the run."""
+        facts = kernel.facts
+        changes_contents = not is_skipped and (not facts.is_view or "resize" in facts.schema.name)
+        for position in facts.written:
+            tracked = kernel.inputs[position]
+            if tracked.storage.born is None and (snapshot := self._snapshot_of(memory := tracked())):
+                snapshot.guard_tensor(kernel.tensors[position])
+                if changes_contents:
                     snapshot.guard_memory(memory)
-        if facts.generator and (snapshot := self.guardian(None)):
-            for generator in (*args, *kwargs.values()):
-                if isinstance(generator, torch.Generator):
-                    snapshot.guard_generator(generator)
+        if facts.has_generator and (snapshot := self._snapshot_of(None)):
+            for argument in (*kernel.args, *kernel.kwargs.values()):
+                if isinstance(argument, torch.Generator):
+                    snapshot.guard_generator(argument)
 
-    def _after_write(
-        self, facts: KernelFacts, tracked: Tracked, origin: int, source: int, skipped: bool
-    ) -> None:
-        storage, memory = tracked.storage, tracked()
-        if not isinstance(memory, Tensor) and memory is not None and memory.nbytes() > storage.nbytes:
-            if storage.nbytes == 0 and storage.born is not None:
-                storage.born = self.storages.clock
-            storage.nbytes = memory.nbytes()
-        if not facts.is_view:
-            tracked.blank = None
-            if storage.role != "parameter":
-                tracked.derived_from |= origin
-                tracked.weight_number = tracked.weight_number or source
-            if skipped:
-                tracked.computed, tracked.deferred = False, True
+    def _snapshot_of(self, memory: object) -> Snapshot | None:
+        for snapshot in self._snapshots:
+            if snapshot.guards(memory):
+                return snapshot
+        return None
 
-    def check_blank(self, tracked: Tracked) -> None:
-        """Memory that no kernel wrote is being used. If something else wrote it, that work was not seen."""
-        op, tracked.blank, memory = tracked.blank, None, tracked()
-        if op is None or memory is None or memory.device.type == "meta" or canary.is_intact(memory):
-            return
-        op.call = Call(_UNSEEN, op.call.inputs, op.call.outputs)
-        if self.weightless is not None:
-            self.weightless.saw_unseen_work(tracked)
+    def _track_results(self, kernel: Kernel, is_skipped: bool) -> None:
+        """What the kernel made or changed now derives from all that it used."""
+        facts, storages, inputs = kernel.facts, self._storages, kernel.inputs
+        derived_from = weight_number = 0
+        for position in facts.used:
+            derived_from |= inputs[position].derived_from
+            weight_number = weight_number or inputs[position].weight_number
 
+        for tensor in kernel.outputs:
+            memory = memory_of(tensor)
+            tracked = storages.live.get(id(memory))
+            if tracked is None:
+                tracked = storages.track(memory, derived_from, weight_number)
+                if is_skipped:
+                    tracked.contents = "uncomputed"
+            kernel.results.append(tracked)
 
-@contextmanager
-def outer_captures_suspended() -> Iterator[None]:
-    """Lets an analysis run inside another capture without becoming a part of it."""
-    outer = [(observer, observer.busy, observer.scopes.suspended) for observer in ACTIVE]
-    state = get_tracing_state()
-    try:
-        set_tracing_state(None)
-        for observer in ACTIVE:
-            observer.busy = observer.scopes.suspended = True
-        yield
-    finally:
-        for observer, busy, suspended in outer:
-            observer.busy, observer.scopes.suspended = busy, suspended
-        set_tracing_state(state)
+        for position in facts.written:
+            tracked = inputs[position]
+            storages.follow_growth(tracked)
+            if facts.is_view:  # such as `t_`, which changes only the layout
+                continue
+            tracked.unwritten = None
+            if is_skipped:
+                tracked.contents = "uncomputed"
+            if tracked.storage.role != "parameter":
+                tracked.derived_from |= derived_from
+                tracked.weight_number = tracked.weight_number or weight_number

@@ -1,4 +1,8 @@
-"""Tells forward from backward and optimizer, and charges backward kernels to the modules that caused them."""
+"""Tells forward from backward and optimizer, and charges backward kernels to the modules that caused them.
+
+No module is being called during backward. But autograd numbers its nodes in the order of making, so noting
+the next number at each change of scope places every node, without a hook on any tensor.
+"""
 
 from __future__ import annotations
 
@@ -10,69 +14,117 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from jitcount.capture.base.describe import tensors_in
 from jitcount.capture.base.patching import patched, unobserved
-from jitcount.capture.base.storages import Tracked, memory_of
-from jitcount.capture.session import Session
-from jitcount.graph import Op, Phase
+from jitcount.capture.base.storages import Storages, memory_of
+from jitcount.capture.kernels.protocols import Kernel
+from jitcount.capture.kernels.scopes import Scopes
+from jitcount.graph import Op, Phase, Role
 
-_current_node: Any = torch._C._current_autograd_node
+_running_node: Any = torch._C._current_autograd_node
 _next_node_number: Any = torch.autograd._get_sequence_nr
-_REMEMBERED_CHANGES = 1 << 16  # when only totals are kept
+_REMEMBERED_CHANGES = 1 << 16  # when memory must not grow
+
+
+class _NodeScopes:
+    """The scope in which each autograd node was made, as stretches of node numbers."""
+
+    def __init__(self, is_bounded: bool) -> None:
+        self._starts = array("q", [_next_node_number()])
+        self._scopes = array("q", [0])
+        self._is_bounded = is_bounded
+
+    def assign(self, number: int, scope: int) -> None:
+        """Nodes from this number on belong to this scope."""
+        if number <= self._starts[-1]:
+            self._scopes[-1] = scope
+            return
+        self._starts.append(number)
+        self._scopes.append(scope)
+        if self._is_bounded and len(self._starts) > 2 * _REMEMBERED_CHANGES:
+            del self._starts[:_REMEMBERED_CHANGES], self._scopes[:_REMEMBERED_CHANGES]
+
+    def is_assigned_up_to(self, number: int) -> bool:
+        return number <= self._starts[-1]
+
+    def scope_of(self, number: int) -> int | None:
+        """None for a node from before the run."""
+        position = bisect_right(self._starts, number)
+        return self._scopes[position - 1] if position else None
 
 
 class Phases:
-    """Autograd numbers its nodes in order, so noting the number at each change of scope places every node."""
+    """Gives each kernel its phase, and a backward one the scope of its forward pass."""
 
-    def __init__(self, session: Session, bounded: bool) -> None:
-        self._scopes, self._storages, self._bounded = session.scopes, session.storages, bounded
-        self._numbers, self._owners = array("q", [_next_node_number()]), array("q", [0])
-        self._next_number = self._numbers[0]  # as of the last kernel
-        self._users: dict[int, int] = {}  # by a parameter's storage: the scope that last used it
-        self._phase: Phase = "forward"
+    def __init__(self, scopes: Scopes, storages: Storages, is_bounded: bool) -> None:
         self.saw_older_nodes = False
+        self._scopes = scopes
+        self._storages = storages
+        self._nodes = _NodeScopes(is_bounded)
+        self._number_at_last_kernel = _next_node_number()
+        self._outer_node = _running_node()  # None, unless the capture itself runs inside a backward pass
+        self._last_users: dict[int, int] = {}  # by a parameter's memory: the scope that last used it
+        self._phase: Phase = "forward"
 
-    def _note_scope(self) -> None:
-        self._assign_nodes(_next_node_number(), self._scopes.current)
-
-    def _assign_nodes(self, number: int, scope: int) -> None:
-        """Nodes from this number on belong to this scope."""
-        if number == self._numbers[-1]:
-            self._owners[-1] = scope
-            return
-        self._numbers.append(number)
-        self._owners.append(scope)
-        if self._bounded and len(self._numbers) > 2 * _REMEMBERED_CHANGES:
-            del self._numbers[:_REMEMBERED_CHANGES], self._owners[:_REMEMBERED_CHANGES]
-
-    def _scope_of(self, node: Any) -> int:
-        position = bisect_right(self._numbers, node._sequence_nr())
-        self.saw_older_nodes |= position == 0
-        return self._owners[position - 1] if position else 0
-
-    def place(self, op: Op, inputs: list[Tracked], made: list[Tracked]) -> None:
-        node = _current_node()
-        first_new, self._next_number = max(self._next_number, self._numbers[-1]), _next_node_number()
-        if node is None or self._phase == "recompute":
+    def on_kernel(self, op: Op, kernel: Kernel) -> None:
+        """Sets the op's phase, and in backward its scope."""
+        node = _running_node()
+        first_new_node, self._number_at_last_kernel = self._number_at_last_kernel, _next_node_number()
+        if node is self._outer_node or self._phase == "recompute":
             op.phase = self._phase
             if op.phase == "forward":
-                for tracked in inputs:
+                for tracked in kernel.inputs:
                     if tracked.storage.role == "parameter":
-                        self._users[tracked.key] = op.scope
+                        self._last_users[tracked.key] = op.scope
         elif isinstance(node, torch._C._functions.AccumulateGrad):
-            op.phase = "backward" if self._phase == "forward" else self._phase
-            op.scope = self._users.get(id(memory_of(node.variable)), 0)
-            for tracked in made:
-                self._storages.reassign(tracked, "gradient")
+            self._place_accumulation(op, kernel, node)
         else:
-            op.phase, op.scope = "backward", self._scope_of(node)
-            if first_new < self._next_number:  # under create_graph, a backward kernel makes nodes of its own
-                self._assign_nodes(first_new, op.scope)
-                self._note_scope()
+            self._place_backward(op, node, first_new_node)
 
-    def _as(self, phase: Phase, function: Callable[..., Any], scope: int | None = None) -> Callable[..., Any]:
+    def _place_accumulation(self, op: Op, kernel: Kernel, node: Any) -> None:
+        """All uses of a parameter share the node that adds into `.grad`, so its number says nothing."""
+        op.phase = "backward" if self._phase == "forward" else self._phase  # a hook may step an optimizer
+        op.scope = self._last_users.get(id(memory_of(node.variable)), 0)
+        for tracked in kernel.results:
+            self._storages.reassign(tracked, "gradient")
+
+    def _place_backward(self, op: Op, node: Any, first_new_node: int) -> None:
+        scope = self._nodes.scope_of(node._sequence_nr())
+        if scope is None:
+            self.saw_older_nodes = True
+        op.phase, op.scope = "backward", scope or 0
+        # Under create_graph a backward kernel makes nodes of its own, which belong where it does.
+        next_node = self._number_at_last_kernel
+        if first_new_node < next_node and not self._nodes.is_assigned_up_to(next_node):
+            self._nodes.assign(first_new_node, op.scope)
+            self._nodes.assign(next_node, self._scopes.current)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Within the block, it follows scopes, checkpoints and the steps of every optimizer."""
+        with ExitStack() as stack:
+            stack.enter_context(self._scopes.followed_by(self._on_scope))
+            # Node numbers and modes belong to one thread, and CUDA's backward would run in another.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(self._watching_checkpoints())
+            stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+            stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
+            yield
+
+    def _on_scope(self, scope: int) -> None:
+        self._nodes.assign(_next_node_number(), scope)
+
+    def _in_phase(
+        self, phase: Phase, function: Callable[..., Any], scope: int | None = None
+    ) -> Callable[..., Any]:
+        """The function, made to run in this phase and, if one is given, in this scope."""
+
         def run(*args: Any, **kwargs: Any) -> Any:
             outer_phase, outer_scope = self._phase, self._scopes.current
             self._phase = phase
@@ -85,49 +137,45 @@ class Phases:
 
         return run
 
-    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        """A closure's work is the model's, though the optimizer calls it."""
-        self._phase = "optimizer"
-        self._claim_memory(optimizer)
-        args = tuple(
-            self._as("forward", each) if i == 1 and callable(each) else each for i, each in enumerate(args)
-        )
-        if callable(kwargs.get("closure")):
-            kwargs = {**kwargs, "closure": self._as("forward", kwargs["closure"])}
-        return args, kwargs
-
-    def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        self._phase = "forward"
-        self._claim_memory(optimizer)
-
-    def _claim_memory(self, optimizer: Any) -> None:
-        with unobserved():
-            gradients = [each.grad for group in optimizer.param_groups for each in group["params"]]
-            for role, tensors in (("optimizer", list(optimizer.state.values())), ("gradient", gradients)):
-                for tensor in tensors_in(tensors):
-                    self._storages.reassign(self._storages.find(tensor, "input"), role)  # type: ignore[arg-type]
-
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def _watching_checkpoints(self) -> Iterator[None]:
+        """Both kinds keep a function to run again in backward. It must run in the scope that it has now."""
         checkpoint: Any = torch.utils.checkpoint
-        new_frame, reentrant = checkpoint._CheckpointFrame.__init__, checkpoint.CheckpointFunction.forward
+        init_frame = checkpoint._CheckpointFrame.__init__
+        run_reentrant = checkpoint.CheckpointFunction.forward
 
-        def frame_with_scope(frame: Any, recompute: Any, *args: Any, **kwargs: Any) -> None:
-            new_frame(frame, self._as("recompute", recompute, self._scopes.current), *args, **kwargs)
+        def init_frame_in_scope(frame: Any, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            init_frame(frame, self._in_phase("recompute", recompute, self._scopes.current), *args, **kwargs)
 
-        def reentrant_with_scope(context: Any, function: Any, *args: Any) -> Any:
-            result = reentrant(context, function, *args)
-            context.run_function = self._as("recompute", function, self._scopes.current)
+        def run_reentrant_in_scope(context: Any, function: Callable[..., Any], *args: Any) -> Any:
+            result = run_reentrant(context, function, *args)
+            context.run_function = self._in_phase("recompute", function, self._scopes.current)
             return result
 
-        self._scopes.on_change = self._note_scope
-        with ExitStack() as stack:
-            # Node numbers and modes belong to one thread, and CUDA's backward would run in another.
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            stack.enter_context(patched(checkpoint._CheckpointFrame, __init__=frame_with_scope))
-            stack.enter_context(
-                patched(checkpoint.CheckpointFunction, forward=staticmethod(reentrant_with_scope))
-            )
-            stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
-            stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
+        with (
+            patched(checkpoint._CheckpointFrame, __init__=init_frame_in_scope),
+            patched(checkpoint.CheckpointFunction, forward=staticmethod(run_reentrant_in_scope)),
+        ):
             yield
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        """A closure's work is the model's, though the optimizer calls it."""
+        self._phase = "optimizer"
+        self._assign_roles(optimizer)
+        if len(args) > 1 and callable(args[1]):  # the first is the optimizer
+            args = (args[0], self._in_phase("forward", args[1]), *args[2:])
+        if callable(kwargs.get("closure")):
+            kwargs = {**kwargs, "closure": self._in_phase("forward", kwargs["closure"])}
+        return args, kwargs
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._phase = "forward"
+        self._assign_roles(optimizer)
+
+    def _assign_roles(self, optimizer: Optimizer) -> None:
+        with unobserved():
+            gradients = [parameter.grad for group in optimizer.param_groups for parameter in group["params"]]
+            by_role: dict[Role, object] = {"optimizer": optimizer.state, "gradient": gradients}
+            for role, tensors in by_role.items():
+                for tensor in tensors_in(tensors):
+                    self._storages.reassign(self._storages.find(tensor, "input"), role)

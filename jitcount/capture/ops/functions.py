@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import cache, reduce
 from typing import Any
 
@@ -12,33 +12,78 @@ import torch
 from torch.overrides import TorchFunctionMode, get_testing_overrides, resolve_name
 
 from jitcount.capture.base.describe import describe
-from jitcount.capture.base.patching import patched, unobserved
-from jitcount.capture.kernels.observer import Observer
+from jitcount.capture.base.patching import Pause, patched, unobserved
+from jitcount.capture.kernels.log import OpLog
 from jitcount.errors import BadValueError
 from jitcount.graph import Call, Op, Schema
 
 # What they run belongs to many modules and phases, so it stays at the top level.
-_DRIVERS = ("torch.Tensor.backward", "torch.autograd.backward", "torch.autograd.grad")
+_BACKWARD_PASSES = ("torch.Tensor.backward", "torch.autograd.backward", "torch.autograd.grad")
 
 
-def _name(function: Any) -> str:
+def function_name(function: Any) -> str:
+    """One name for a function or its dotted path, though `torch.conv2d` is also in `torch.nn.functional`."""
+    if isinstance(function, str):
+        try:
+            function = reduce(getattr, function.split(".")[1:], torch)
+        except AttributeError:
+            raise BadValueError(f"torch has no function {function}") from None
     if isinstance(function, torch._ops.OpOverload):
         return function._schema.name
     if isinstance(function, torch._ops.OpOverloadPacket):
         return function._qualified_op_name
     if getattr(function, "__qualname__", "").startswith(("TensorBase.", "Tensor.")):
         return f"torch.Tensor.{function.__name__}"
-    return resolve_name(function) or f"{getattr(function, '__module__', None) or 'torch'}.{function.__name__}"
+    module = getattr(function, "__module__", None) or "torch"
+    return resolve_name(function) or f"{module}.{function.__name__}"
 
 
-def function_name(function: Any) -> str:
-    """One name for a function, though `torch.conv2d` is also `torch.nn.functional.conv2d`."""
-    if isinstance(function, str):
+class FunctionRecorder(TorchFunctionMode):
+    """Puts an op above the kernels of each outermost torch function."""
+
+    def __init__(self, log: OpLog, pause: Pause) -> None:
+        super().__init__()
+        self._log = log
+        self._pause = pause
+        resolve_name(torch.add)  # torch builds its tables of functions once, and must not see our patches
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_property = getattr(func, "__name__", "__get__") == "__get__"
+        if self._pause.depth or is_property:
+            return func(*args, **kwargs)
+        name = function_name(func)
+        if name in _BACKWARD_PASSES:
+            return func(*args, **kwargs)
+
+        with unobserved():
+            arguments = {key: describe(value) for key, value in _named_arguments(func, args, kwargs).items()}
+        kernels: list[Op] = []
+        result = None
         try:
-            function = reduce(getattr, function.split(".")[1:], torch)
-        except AttributeError:
-            raise BadValueError(f"torch has no function {function}") from None
-    return _name(function)
+            with self._log.collecting_into(kernels):
+                result = func(*args, **kwargs)
+            return result
+        finally:
+            if kernels:  # even if the function failed, they ran
+                with unobserved():
+                    outputs = tuple(map(describe, result if isinstance(result, tuple) else (result,)))
+                call = Call(Schema(name, tuple(arguments)), tuple(arguments.values()), outputs)
+                self._log.add(Op(call, kernels[0].scope, kernels[0].phase, children=kernels))
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """torch's attention layers leave their fast path under any mode, so this one hides from them."""
+        has_override = torch.overrides.has_torch_function
+
+        def has_other_override(arguments: Any) -> bool:
+            if not torch._C._len_torch_function_stack():
+                return has_override(arguments)
+            with torch.overrides._pop_mode_temporarily():
+                return has_override(arguments)
+
+        with patched(torch.overrides, has_torch_function=has_other_override), self:
+            yield
 
 
 @cache
@@ -53,54 +98,9 @@ def _signature(function: Any) -> inspect.Signature | None:
 def _named_arguments(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     signature = _signature(function)
     if signature is not None and "args" not in signature.parameters:
-        with suppress(TypeError):
+        with suppress(TypeError):  # a stand-in's signature is that of one overload
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             return dict(bound.arguments)
-    return {**{f"argument_{index}": each for index, each in enumerate(args)}, **kwargs}
-
-
-class FunctionRecorder(TorchFunctionMode):
-    def __init__(self, observer: Observer) -> None:
-        super().__init__()
-        self._observer = observer
-        resolve_name(torch.add)  # torch builds its tables of functions once, and must not see our patches
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        observer, kwargs = self._observer, kwargs or {}
-        if (
-            observer.busy
-            or getattr(func, "__name__", "__get__") == "__get__"
-            or (name := _name(func)) in _DRIVERS
-        ):
-            return func(*args, **kwargs)
-        with unobserved():
-            arguments = {key: describe(each) for key, each in _named_arguments(func, args, kwargs).items()}
-        outer, kernels = observer.ops, list[Op]()
-        observer.ops, result = kernels, None
-        try:
-            result = func(*args, **kwargs)
-            return result
-        finally:
-            observer.ops = outer
-            if kernels:
-                with unobserved():
-                    outputs = tuple(map(describe, result if isinstance(result, tuple) else (result,)))
-                call = Call(Schema(name, tuple(arguments)), tuple(arguments.values()), outputs)
-                outer.append(Op(call, kernels[0].scope, kernels[0].phase, children=kernels))
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        has_override = torch.overrides.has_torch_function
-
-        def has_own_override(arguments: Any) -> bool:
-            """torch's attention layers leave their fast path under any mode, which would change results."""
-            with (
-                torch.overrides._pop_mode_temporarily()
-                if torch._C._len_torch_function_stack()
-                else nullcontext()
-            ):
-                return has_override(arguments)
-
-        with patched(torch.overrides, has_torch_function=has_own_override), self:
-            yield
+    numbered = {f"argument_{index}": value for index, value in enumerate(args)}
+    return numbered | kwargs

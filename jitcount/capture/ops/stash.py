@@ -17,19 +17,25 @@ _MOST_ARGUMENTS = 60  # the dispatcher takes 64
 _LIST = [0] * 8  # fills the places of a stashed list that held plain ints
 
 
-@cache
-def _takers() -> tuple[torch.library.Library, list[tuple[Any, list[Any]]]]:
+def _stashable_names() -> dict[str, set[str]]:
+    """The names of all arguments that take an int or a list of ints, by that type."""
     names: dict[str, set[str]] = {"int": set(), "int[]": set()}
     for schema in torch._C._jit_get_all_schemas():
-        if schema.name.startswith("aten::") and torch._C._dispatch_has_kernel(
-            schema.name + f".{schema.overload_name}" * bool(schema.overload_name)
-        ):
-            for argument in schema.arguments:
-                kind = str(argument.type)
-                if "int" in kind or "number" in kind:
-                    names["int[]" if "List" in kind else "int"].add(argument.name)
+        overload = f"{schema.name}.{schema.overload_name}".removesuffix(".")
+        if not overload.startswith("aten::") or not torch._C._dispatch_has_kernel(overload):
+            continue
+        for argument in schema.arguments:
+            kind = str(argument.type)
+            if "int" in kind or "number" in kind:
+                names["int[]" if "List" in kind else "int"].add(argument.name)
+    return names
+
+
+@cache
+def _takers() -> tuple[torch.library.Library, list[tuple[Any, list[Any]]]]:
+    """Ops that do nothing, with arguments to call them on."""
     library, takers = torch.library.Library("jitcount", "FRAGMENT"), []  # type: ignore[var-annotated]
-    for kind, group in names.items():
+    for kind, group in _stashable_names().items():
         ordered = sorted(group)
         for start in range(0, len(ordered), _MOST_ARGUMENTS):
             batch, name = ordered[start : start + _MOST_ARGUMENTS], f"take_stashed_{len(takers)}"

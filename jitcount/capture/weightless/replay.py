@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import torch
 from msgspec import Struct
@@ -12,64 +11,73 @@ from torch import Tensor
 from jitcount.capture.base.describe import Layout, is_strided, map_leaves, tensors_in
 from jitcount.capture.base.facts import KernelFacts
 from jitcount.capture.base.patching import storage_of
-from jitcount.capture.base.snapshot import TorchRandomState
+from jitcount.capture.base.random_state import TorchRandomState
+from jitcount.capture.base.storages import Memory
 from jitcount.graph import Op, Storage
 from jitcount.values import Value
 
 
 class Step(Struct, gc=False):
+    """One kernel in the log."""
+
     facts: KernelFacts
     op: Op
-    random_state: TorchRandomState | None
+    random_state: TorchRandomState | None  # for a kernel that draws
 
 
 class LayoutMismatch(Exception):
-    """A kernel's real result is not laid out as predicted."""
-
-
-def _matches(tensor: Tensor, value: Value) -> bool:
-    strides = zip(value.dims, tensor.stride(), value.strides or ())
-    same_strides = all(real == predicted for size, real, predicted in strides if size > 1)
-    return tuple(tensor.shape) == value.shape and (same_strides or not tensor.numel())
+    """A kernel's real result is not laid out as predicted, so later steps would read it wrongly."""
 
 
 def replay(
-    steps: Sequence[Step], original: Callable[[Storage], Any], wanted: Collection[Storage]
-) -> dict[Storage, Any]:
+    steps: Sequence[Step], starting_contents: Callable[[Storage], Memory], wanted: Collection[Storage]
+) -> dict[Storage, Memory]:
     """Runs the steps on memory of their own, and returns what the wanted storages hold at the end."""
-    last_use = {each: i for i, step in enumerate(steps) for each in (*step.op.reads, *step.op.writes)}
-    memory: dict[Storage, Any] = {}
+    last_use = {}
+    for index, step in enumerate(steps):
+        last_use.update(dict.fromkeys((*step.op.reads, *step.op.writes), index))
+    contents: dict[Storage, Memory] = {}
     present_state = TorchRandomState()
     try:
         for index, step in enumerate(steps):
-            _run(step, memory, original)
+            _run(step, contents, starting_contents)
             for storage in (*step.op.reads, *step.op.writes):
                 if last_use[storage] == index and storage not in wanted:
-                    memory.pop(storage, None)
+                    contents.pop(storage, None)
     finally:
         present_state.restore()
-    return memory
+    return contents
 
 
-def _run(step: Step, memory: dict[Storage, Any], original: Callable[[Storage], Any]) -> None:
-    facts, op, random_state = step.facts, step.op, step.random_state
-    for storage in (op.reads[index] for index in facts.written):
-        if storage not in memory:
-            memory[storage] = original(storage).clone()
+def _run(step: Step, contents: dict[Storage, Memory], starting_contents: Callable[[Storage], Memory]) -> None:
+    facts, op = step.facts, step.op
+    for position in facts.written:
+        storage = op.reads[position]
+        if storage not in contents:  # the model's own memory must not change a second time
+            contents[storage] = starting_contents(storage).clone()
     places = zip(op.reads, op.offsets)
 
-    def rebuild(layout: Layout) -> Tensor:
+    def next_operand(layout: Layout) -> Tensor:
         storage, offset = next(places)
-        data = memory[storage] if storage in memory else original(storage)
+        memory = contents[storage] if storage in contents else starting_contents(storage)
         empty = torch.empty(0, dtype=layout.dtype, device=layout.device)
-        return empty.set_(data, offset, layout.shape, layout.strides)
+        return empty.set_(memory, offset, layout.shape, layout.strides)
 
-    args, kwargs = map_leaves(facts.template, Layout, rebuild)
-    if random_state is not None:
-        random_state.restore()
+    args, kwargs = map_leaves(facts.template, Layout, next_operand)
+    if step.random_state is not None:
+        step.random_state.restore()
     results = tensors_in(facts.func(*args, **kwargs))
-    for tensor, value, storage in zip(results, op.call.output_tensors(), op.writes):
+    for tensor, predicted, storage in zip(results, op.call.output_tensors(), op.writes):
         if storage not in op.reads and is_strided(tensor):
-            if not _matches(tensor, value) or (tensor.storage_offset() and tensor.numel()):
+            if not _is_laid_out_as(tensor, predicted):
                 raise LayoutMismatch(op.name)
-            memory[storage] = storage_of(tensor)
+            contents[storage] = storage_of(tensor)
+
+
+def _is_laid_out_as(tensor: Tensor, predicted: Value) -> bool:
+    if tuple(tensor.shape) != predicted.shape:
+        return False
+    if tensor.numel() == 0:
+        return True
+    axes = zip(predicted.dims, tensor.stride(), predicted.strides or ())
+    return not tensor.storage_offset() and all(real == expected for size, real, expected in axes if size > 1)

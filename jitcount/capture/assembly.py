@@ -1,0 +1,310 @@
+"""The parts that watch one run, put together, and the graph that they add up to."""
+
+from __future__ import annotations
+
+import platform
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jitcount.capture.base.facts import FactsMemo, shared_memo
+from jitcount.capture.base.patching import Pause, TracerPaused, unobserved
+from jitcount.capture.base.snapshot import Snapshot
+from jitcount.capture.base.storages import Memory, Storages, Tracked
+from jitcount.capture.base.tree import ModuleTree
+from jitcount.capture.kernels.activity import ActivityOptions
+from jitcount.capture.kernels.log import OpLog
+from jitcount.capture.kernels.module_calls import ModuleCalls
+from jitcount.capture.kernels.observer import Observer
+from jitcount.capture.kernels.phases import Phases
+from jitcount.capture.kernels.protocols import Executor, Kernel, Listener, RunForReal
+from jitcount.capture.kernels.readers import Readers
+from jitcount.capture.kernels.scopes import Scopes
+from jitcount.capture.kernels.unseen import UnseenWork
+from jitcount.capture.ops.functions import FunctionRecorder
+from jitcount.capture.ops.tracer import Tracer
+from jitcount.capture.weightless.skipping import Weightless
+from jitcount.errors import TracerError
+from jitcount.graph import Graph, Op, Run, walk
+from jitcount.version import __version__
+
+_FACTS_IN_BOUNDED_MEMORY = 512
+_OLDER_NODES_NOTE = "Backward work whose forward pass was not recorded is charged to the root."
+_META_NOTE = (
+    "Some tensors were on the meta device, where torch picks other kernels (attention runs unfused, and "
+    "autocast is off), so a real run's counts and memory can differ."
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What an entry point chooses about a capture."""
+
+    # What stands above the kernels: nothing, the JIT tracer's ops, or torch function calls.
+    level: Literal["kernel", "traced", "function"] = "kernel"
+    weightless: bool = False  # skip what depends on weights, if the run allows it
+    activity: ActivityOptions | None = None  # count spikes
+    keeps_module_calls: bool = True  # chunking needs them
+    totals_only: bool = False  # memory must not grow: the entry point takes ops away as they come
+    tracer_warnings: str = "all"
+
+
+class Subject(NamedTuple):
+    """What a capture looks at."""
+
+    tree: ModuleTree
+    is_input: Callable[[Memory], bool]  # of memory that turns up during the run
+    snapshots: Sequence[Snapshot] = ()  # none if the run's effects are to stay
+    inputs: Sequence[Tensor] = ()
+    inputs_summary: str = ""
+    tensors: Sequence[Tensor] = ()  # all that the model and its inputs hold
+    stand_ins: Sequence[Tensor] = ()  # those that stand for meta tensors
+
+
+# The captures that are running, outermost first.
+_running: list[Capture] = []
+
+
+class Capture:
+    """Watches one run. `after_kernel` is called with each kernel once it is in the log."""
+
+    def __init__(
+        self, subject: Subject, options: Options, after_kernel: Callable[[Capture, Op], None] | None = None
+    ) -> None:
+        self._subject = subject
+        self._options = options
+        self._after_kernel = after_kernel
+        self._is_recording = not subject.snapshots
+        self._survivors: list[Tracked] | None = None
+        # Inside a kernel, other kernels pass unseen; but a module that it calls has been called.
+        self._kernel_pause, self._module_pause = Pause(), Pause()
+
+        tree, pause = subject.tree, self._kernel_pause
+        self._storages = storages = _declared_storages(subject, options)
+        self._scopes = scopes = Scopes(tree.modules)
+        self._weightless = (
+            Weightless(storages, scopes, subject.snapshots[-1], pause) if options.weightless else None
+        )
+        executor: Executor = self._weightless or RunForReal()
+        self._unseen = unseen = UnseenWork(storages, executor)
+        self._module_calls = ModuleCalls(
+            tree,
+            scopes,
+            storages,
+            unseen,
+            self._module_pause,
+            keeps_calls=options.keeps_module_calls,
+            explains_failures=not self._is_recording,
+        )
+        self._phases = Phases(scopes, storages, is_bounded=options.totals_only)
+        self._log = OpLog()
+        self.readers = Readers(scopes, storages, unseen, executor, pause)
+        self._tracer = (
+            Tracer(scopes, tree.objects, list(subject.tensors)) if options.level == "traced" else None
+        )
+        self._functions = FunctionRecorder(self._log, pause) if options.level == "function" else None
+        self._traced_ops: list[Op] | None = None
+
+        # Phases come first, since they settle the scope that the others read.
+        listeners: list[Listener | None] = [
+            self._phases,
+            self._log,
+            self.readers,
+            self._weightless,
+            self._tracer,
+        ]
+        if after_kernel is not None:
+            listeners.append(self)
+        self._observer = Observer(
+            memo=FactsMemo(_FACTS_IN_BOUNDED_MEMORY) if options.totals_only else shared_memo(),
+            scopes=scopes,
+            storages=storages,
+            unseen=unseen,
+            executor=executor,
+            snapshots=subject.snapshots,
+            activity=options.activity,
+            listeners=[listener for listener in listeners if listener is not None],
+            pause=pause,
+        )
+
+    def on_kernel(self, op: Op, kernel: Kernel) -> None:
+        """As the last listener, it passes the op on to the entry point."""
+        assert self._after_kernel is not None
+        self._after_kernel(self, op)
+
+    # Watching
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Puts every patch and mode in place for the block. The timeline ends with it."""
+        with ExitStack() as stack:
+            _running.append(self)
+            stack.callback(self._stop)
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(torch.jit.optimized_execution(False))  # a fuser's kernels are not seen
+            if self._weightless is not None:
+                stack.enter_context(self._weightless.running())
+            stack.enter_context(self._phases.watching())
+            stack.enter_context(self._module_calls.watching())
+            stack.enter_context(self.readers.watching())
+            stack.enter_context(self._observer)
+            if self._functions is not None:
+                stack.enter_context(self._functions.watching())
+            yield
+
+    def run(self, body: Callable[[], object], uncounted: Callable[[], object] | None) -> None:
+        """Watches `body`, under the tracer if there is one. Its errors arrive as a `ModelError`."""
+
+        def watched() -> None:
+            with self.watching():
+                if uncounted is not None:
+                    uncounted()
+                    self._log.ops.clear()
+                result = self._explained(body)
+                self._unseen.check_result(result)
+                self._end_timeline()  # while the result is still alive
+
+        if self._tracer is None:
+            watched()
+            return
+        self._traced_ops = self._tracer.trace(watched)
+        if [op for op in walk(self._traced_ops) if op.children is None] != self._log.ops:
+            raise TracerError("the trace does not account for every kernel that ran")
+
+    def _explained(self, body: Callable[[], object]) -> object:
+        try:
+            result = body()
+        except Exception as error:
+            self._raise_if_fatal()
+            raise self._module_calls.explain(error) from error
+        self._raise_if_fatal()
+        return result
+
+    def _raise_if_fatal(self) -> None:
+        if self._weightless is not None:
+            self._weightless.raise_if_fatal()
+
+    def _end_timeline(self) -> list[Tracked]:
+        if self._survivors is None:
+            with self._kernel_pause:
+                self._unseen.check_survivors()
+            self._survivors = self._storages.stop()
+        return self._survivors
+
+    def _stop(self) -> None:
+        _running.remove(self)
+        self._kernel_pause.for_good()
+        self._module_pause.for_good()
+        self._end_timeline()
+
+    def take_settled_ops(self) -> list[Op]:
+        """Removes from the log, and returns, the ops that nothing can change any more."""
+        undecided = self._unseen.undecided_ops()
+        settled, unsettled = [], []
+        for op in self._log.ops:
+            if undecided and not undecided.isdisjoint(walk([op])):
+                unsettled.append(op)
+            else:
+                settled.append(op)
+        self._log.ops[:] = unsettled
+        return settled
+
+    # Afterwards
+
+    @property
+    def survivors(self) -> list[Tracked]:
+        """The storages that were alive at the end of the run."""
+        return self._end_timeline()
+
+    def settle_leaks(self, error: BaseException | None) -> None:
+        """Call it once the model is restored: an uncomputed tensor that is alive then has escaped."""
+        if self._weightless is None:
+            return
+        cause = error
+        while cause is not None:  # the frames of a failed run hold uncomputed tensors
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__cause__
+        is_interrupted = error is not None and not isinstance(error, Exception)
+        self._weightless.settle_leaks(self.survivors, may_compute=not is_interrupted)
+        self._storages.starting_memory.clear()
+
+    def graph(self, ops: list[Op] | None = None, failed: bool = False) -> Graph:
+        """The run so far, or only these ops of it. `failed` says that it ended with an exception."""
+        if ops is None:
+            ops = self._log.ops if self._traced_ops is None else self._traced_ops
+        tree = self._subject.tree
+        return Graph(
+            modules=tree.modules,
+            aliases=tree.aliases,
+            parameters=tree.parameter_sizes,
+            scopes=self._scopes.table,
+            ops=ops,
+            module_calls=self._module_calls.calls,
+            run=self._describe_run(failed),
+        )
+
+    def _describe_run(self, failed: bool) -> Run:
+        why_real = self._weightless.why_real if self._weightless else None
+        notes = []
+        if why_real:
+            notes.append(ran_for_real(why_real))
+        if self._phases.saw_older_nodes:
+            notes.append(_OLDER_NODES_NOTE)
+        if self._storages.has_meta_tensors and self._weightless is None:
+            notes.append(_META_NOTE)
+        gaps = sorted(self._module_calls.gaps)
+        if failed:
+            gaps.append("the recorded block ended with an exception")
+        return Run(
+            engine="dispatch" if self._tracer is None else "jit",
+            recorded=self._is_recording,
+            weightless=self._weightless is not None and not why_real,
+            activity=self._options.activity is not None,
+            totals_only=self._options.totals_only,
+            inputs=self._subject.inputs_summary,
+            existing_bytes={role: nbytes for role, nbytes in self._storages.existing_bytes.items() if nbytes},
+            notes=notes,
+            gaps=gaps,
+            versions={
+                "jitcount": __version__,
+                "python": platform.python_version(),
+                "torch": str(torch.__version__),
+            },
+        )
+
+
+def ran_for_real(reason: str) -> str:
+    """The note on a run that was meant to be weightless."""
+    return f"It ran for real, because {reason}."
+
+
+def is_capturing() -> bool:
+    """Whether any capture is running. Only the holder of the lock can rely on the answer."""
+    return bool(_running)
+
+
+@contextmanager
+def outer_captures_paused() -> Iterator[None]:
+    """Lets a capture run inside another without becoming a part of it."""
+    with ExitStack() as stack:
+        stack.enter_context(TracerPaused())
+        for capture in _running:
+            stack.enter_context(capture._kernel_pause)
+            stack.enter_context(capture._module_pause)
+        yield
+
+
+def _declared_storages(subject: Subject, options: Options) -> Storages:
+    storages = Storages(subject.is_input, can_replay=options.weightless)
+    with unobserved():
+        storages.declare(subject.tree.parameters, "parameter")
+        storages.declare(subject.tree.buffers, "buffer")
+        storages.declare(subject.inputs, "input")
+        for stand_in in subject.stand_ins:
+            storages.declare_uncomputed(stand_in)
+    return storages

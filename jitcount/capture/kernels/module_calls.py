@@ -1,0 +1,163 @@
+"""Sees each call of a module.
+
+It wraps `Module._call_impl`. Hooks on the modules would turn off TransformerEncoderLayer's fast path, and so
+change the cost that is being measured.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jitcount.capture.base.describe import is_strided, summarise
+from jitcount.capture.base.patching import Pause, TensorBase, TracerPaused, patched, unobserved
+from jitcount.capture.base.storages import Storages
+from jitcount.capture.base.tree import ModuleTree, is_untraceable
+from jitcount.capture.kernels.scopes import Scopes
+from jitcount.capture.kernels.unseen import UnseenWork
+from jitcount.errors import ModelError
+from jitcount.graph import ModuleCall, TensorRef
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+# TorchScript runs these nodes itself, without the dispatcher.
+_FUSED_NODES = (
+    "prim::mkldnn_convolution",
+    "prim::TensorExprGroup",
+    "prim::TensorExprDynamicGroup",
+    "prim::oneDNNFusionGroup",
+    "prim::FusionGroup",
+)
+
+
+class ModuleCalls:
+    """Moves the scope around each call, and notes the calls whose work cannot be seen."""
+
+    def __init__(
+        self,
+        tree: ModuleTree,
+        scopes: Scopes,
+        storages: Storages,
+        unseen: UnseenWork,
+        pause: Pause,
+        *,
+        keeps_calls: bool,
+        explains_failures: bool,
+    ) -> None:
+        self.calls: list[ModuleCall] = []
+        self.gaps: set[str] = set()
+        self._tree = tree
+        self._scopes = scopes
+        self._storages = storages
+        self._unseen = unseen
+        self._pause = pause
+        self._keeps_calls = keeps_calls
+        self._explains_failures = explains_failures
+        self._depth = 0
+        self._failure: tuple[BaseException, str] | None = None  # with where it arose
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Every module's calls pass through here within the block, in every thread."""
+        call_impl, thread, index_of = nn.Module._call_impl, threading.get_ident(), self._tree.index
+
+        def watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                if id(module) in index_of or getattr(module, "_is_replica", False):  # DataParallel's copies
+                    self.gaps.add("modules were called in another thread, whose kernels cannot be seen")
+            elif not self._pause.depth:
+                return self._call_in_scope(call_impl, module, args, kwargs)
+            return call_impl(module, *args, **kwargs)
+
+        with ExitStack() as stack:
+            stack.enter_context(patched(nn.Module, _call_impl=watched_call))
+            for module in self._tree.objects:
+                if module._compiled_call_impl is not None:  # `module.compile()` has bound the original
+                    stack.enter_context(patched(module, _compiled_call_impl=None))
+            yield
+
+    def explain(self, error: Exception) -> ModelError:
+        """The error to raise for one that came out of the model. It names the innermost module."""
+        where = self._failure[1] if self._failure else "the model failed"
+        self._failure = None  # its traceback holds tensors
+        return ModelError(f"{where}: {type(error).__name__}: {error}")
+
+    def _call_in_scope(self, call_impl: Callable[..., Any], module: Any, args: Args, kwargs: Kwargs) -> Any:
+        scopes, index = self._scopes, self._tree.index.get(id(module))
+        caller, start = scopes.current, self._storages.clock
+        scope = caller if index is None else scopes.of_call(index)  # a module outside the model has none
+        is_kept = self._keeps_calls and index is not None
+        arguments = self._references([*enumerate(args), *kwargs.items()]) if is_kept else ()
+        try:
+            self._depth += 1
+            scopes.move_to(scope)
+            if is_untraceable(module.__class__):
+                result = self._call_untraced(call_impl, module, args, kwargs)
+            else:
+                result = call_impl(module, *args, **kwargs)
+            if self._depth == 1:  # the result leaves the model, and no kernel may ever read it
+                self._unseen.check_result(result)
+            if is_kept:
+                outputs = self._references(_keyed(result))
+                self.calls.append(ModuleCall(scope, start, self._storages.clock, arguments, outputs))
+            return result
+        except Exception as error:
+            self._note_failure(error, module, args, kwargs)
+            raise
+        finally:
+            self._depth -= 1
+            scopes.move_to(caller)
+
+    def _call_untraced(
+        self, call_impl: Callable[..., Any], module: nn.Module, args: Args, kwargs: Kwargs
+    ) -> Any:
+        """The kernels of a module that the tracer cannot enter are seen all the same."""
+        with TracerPaused():
+            result = call_impl(module, *args, **kwargs)
+        if isinstance(module, torch.jit.ScriptModule) and _ran_fused_code():
+            self.gaps.add(
+                f"TorchScript ran optimised code in {self._scopes.label()}, whose kernels cannot be seen"
+            )
+        return result
+
+    def _references(self, items: Iterable[tuple[Any, Any]]) -> tuple[TensorRef, ...]:
+        references = []
+        with TracerPaused(), torch._C.DisableTorchFunction():
+            for key, item in items:
+                if type(item) is Tensor and is_strided(item):
+                    storage, offset = self._storages.find(item).storage, TensorBase.storage_offset(item)
+                    shape, strides = tuple(TensorBase.size(item)), TensorBase.stride(item)
+                    references.append(TensorRef(key, storage, offset, shape, strides))
+        return tuple(references)
+
+    def _note_failure(self, error: Exception, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        is_new = self._failure is None or self._failure[0] is not error
+        if self._explains_failures and is_new:
+            with unobserved():
+                inputs = summarise(args, kwargs)
+            self._failure = (
+                error,
+                f"{self._scopes.label()} ({type(module).__name__}) failed on inputs ({inputs})",
+            )
+
+
+def _keyed(result: Any) -> Iterable[tuple[Any, Any]]:
+    """The items of a module's result, by key or position."""
+    if type(result) is Tensor:  # the usual case, and a test for Mapping is slow
+        return [(0, result)]
+    if isinstance(result, Mapping):
+        return result.items()
+    if isinstance(result, (tuple, list)):
+        return enumerate(result)
+    return []
+
+
+def _ran_fused_code() -> bool:
+    graph: Any = torch._C._last_executed_optimized_graph()
+    return graph is not None and any(graph.findNode(kind) for kind in _FUSED_NODES)
