@@ -12,6 +12,7 @@ demo: .venv/runtime-installed
 test: .venv/dev-installed chromium
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/pytest
 
