@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from jitcount.graph import Inputs
-from jitcount.handles.ignored import OVERWRITING, SHAPE_ONLY
+from jitcount.handles.ignored import IGNORED_OPS, OVERWRITING, SHAPE_ONLY
 from jitcount.handles.registry import RuleTable, names
 
 UNREAD: RuleTable[Callable[[Inputs], Collection[str]]] = RuleTable()
@@ -16,7 +16,7 @@ def unread_arguments(inputs: Inputs) -> Collection[str]:
     return () if rule is None else rule(inputs)
 
 
-@UNREAD.register(" ".join(SHAPE_ONLY))
+@UNREAD.register(" ".join(SHAPE_ONLY - IGNORED_OPS))
 def _first_argument(inputs: Inputs) -> Collection[str]:
     return inputs.schema.arguments[:1]
 

@@ -1,0 +1,32 @@
+"""A priced case for every kernel that has a rule. Each topic's file has a list of them, `CASES`.
+
+An expected value is derived from named sizes by docs/counting.md. It is never copied from jitcount's
+output, and never made from the rules' constants. Sizes differ, so that swapped dimensions show.
+"""
+
+from tests.prices import (
+    attention,
+    convolutions,
+    elementwise,
+    memory,
+    neurons,
+    norms,
+    products,
+    recurrent,
+    reductions,
+    windows,
+)
+
+TOPICS = (
+    attention,
+    convolutions,
+    elementwise,
+    memory,
+    neurons,
+    norms,
+    products,
+    recurrent,
+    reductions,
+    windows,
+)
+CASES = [case for topic in TOPICS for case in topic.CASES]
