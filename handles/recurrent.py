@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import dropwhile
 from math import prod
 from typing import NamedTuple
 
@@ -86,7 +87,10 @@ def _mps_stack(inputs: Inputs, outputs: Outputs) -> Contraction | None:
 
 
 def _quantized_stack(inputs: Inputs, outputs: Outputs, cell: _Cell) -> Contraction | None:
-    parameters = [parameter for packed in inputs["params"].items for parameter in packed.items]
+    parameters: list[Value] = []
+    for packed in inputs["params"].items:
+        # An int8 layer lists its biases first, and then again with the matrix that each belongs to.
+        parameters += dropwhile(lambda parameter: len(parameter.dims) == 1, packed.items)
     return _layers_of_unstated_size(inputs[0], parameters, cell)
 
 

@@ -97,6 +97,10 @@ def quantized_cell(name, kind, **options):
 
 CASES += [
     contraction(built("_lstm_mps", [], input=SEQUENCE, params=parameters(nn.LSTM, 3, 2)), *size(LSTM, 3, 2)),
+    contraction(
+        quantized_stack("quantized_lstm", dynamic.LSTM, bidirectional=True), *size(LSTM, directions=2)
+    ),
+    contraction(quantized_stack("quantized_gru", dynamic.GRU, num_layers=3), *size(GRU, layers=3)),
     contraction(quantized_cell("lstm", dynamic.LSTMCell), *size(LSTM, steps=1)),
     contraction(quantized_cell("gru", dynamic.GRUCell), *size(GRU, steps=1)),
     contraction(quantized_cell("rnn_tanh", dynamic.RNNCell), *size(RNN, steps=1)),
