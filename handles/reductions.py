@@ -16,9 +16,7 @@ def reduction_flops(inputs: Inputs, outputs: Outputs, flops: int = 1) -> int:
     return inputs[0].numel * flops
 
 
-ARITHMETIC.add(
-    "cumsum cumprod cummax cummin _cummax_helper _cummin_helper histc bincount trace", reduction_flops
-)
+ARITHMETIC.add("cumsum cumprod cummax cummin _cummax_helper _cummin_helper histc bincount", reduction_flops)
 ARITHMETIC.add(
     "linalg_vector_norm linalg__powsum norm native_norm aminmax _aminmax", partial(reduction_flops, flops=2)
 )
@@ -26,6 +24,14 @@ ARITHMETIC.add(
     "var std var_mean std_mean logsumexp logcumsumexp _logcumsumexp dist allclose",
     partial(reduction_flops, flops=4),
 )
+
+
+@ARITHMETIC.register("trace")
+def _trace(inputs: Inputs, outputs: Outputs) -> int:
+    """It sums the diagonal alone."""
+    matrix = inputs[0]
+    return 0 if is_integral(matrix) else min(matrix.dims)
+
 
 ARITHMETIC.add("_softmax _log_softmax _safe_softmax _masked_softmax quantized::softmax", per_input(SOFTMAX))
 ARITHMETIC.add(

@@ -23,6 +23,7 @@ CASES = [
     plain(call("histc", X), N),
     plain(call("bincount", WHOLE.flatten()), 0),
     plain(call("bincount", WHOLE.flatten(), X.flatten()), N),
+    plain(call("trace", X), ROWS),
     plain(call("trace", WHOLE), 0),
     plain(call("native_norm", torch.eye(ROWS).to_sparse()), 2 * ROWS),
     plain(call("logsumexp", X, [1]), 4 * N),
