@@ -36,16 +36,19 @@ def contraction_size(inputs: Inputs, outputs: Outputs) -> Contraction | None:
 
 
 def epilogue_flops(inputs: Inputs, packed: Sequence[Value] = ()) -> int:
-    """FLOPs an output element for what the arguments ask for after the product: a bias and scales.
+    """FLOPs an output element for what the arguments ask for after the product: bias, scales, activation.
 
     `packed` is what a quantized layer's packed parameters hold: the weight, and then any bias.
     """
     flops = 0
     has_packed_bias = len(packed) > 1 and len(packed[1].dims) == 1
-    if has_packed_bias or given(inputs.get("bias")):
+    if has_packed_bias or given(inputs.get("bias", "B")):
         flops += 1
     for scale in ("scale_a", "scale_b", "scales", "scale"):
         if inputs.get(scale).numel > 0:
+            flops += 1
+    for step in ("activation", "attr", "post_op_name", "unary_post_op", "binary_post_op"):
+        if inputs.get(step).value not in (None, "none"):
             flops += 1
     return flops
 

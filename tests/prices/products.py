@@ -176,6 +176,7 @@ CASES += [
         1,
     ),
     wide(built("_mixed_dtypes_linear", [half(M, N)], input=half(M, K), scale=half(N), bias=half(N)), 2),
+    wide(built("_mixed_dtypes_linear", [half(M, N)], input=half(M, K), scale=half(N), activation="silu"), 2),
 ]
 
 
@@ -232,6 +233,19 @@ CASES += [
     linear(call("quantized::linear_dynamic_fp16_unpacked_weight", LEFT, WEIGHT, BIAS), 1),
     linear(call("mkldnn_linear", LEFT.to_mkldnn(), WEIGHT.to_mkldnn(), BIAS.to_mkldnn()), 1),
     linear(call("mkldnn::_linear_pointwise", LEFT, WEIGHT, None, "none", [], ""), 0),
+    linear(call("mkldnn::_linear_pointwise", LEFT, WEIGHT, BIAS, "relu", [], ""), 2),
+    linear(call("mkl::_mkl_linear", LEFT, WEIGHT, WEIGHT, BIAS, ROWS), 1),
     linear(during("onednn::qlinear_pointwise", lambda: onednn_linear("none")), 1),
+    linear(during("onednn::qlinear_pointwise", lambda: onednn_linear("relu")), 2),
+    linear(
+        built(
+            "onednn::qlinear_pointwise.binary",
+            [rand(ROWS, COLUMNS)],
+            qx=LEFT,
+            binary_post_op="sum",
+            unary_post_op="relu",
+        ),
+        2,
+    ),
     linear(call("onednn::linear_dynamic_fp16", meta(ROWS, INNER), meta(INNER, COLUMNS), meta(COLUMNS)), 1),
 ]
