@@ -44,9 +44,14 @@ CONTRACTIONS.add(
     partial(_convolution, transposed=True),
 )
 CONTRACTIONS.add("cudnn_convolution_relu miopen_convolution_relu", partial(_convolution, fused_steps=1))
-CONTRACTIONS.add(
-    "cudnn_convolution_add_relu miopen_convolution_add_relu", partial(_convolution, fused_steps=2)
-)
+
+
+@CONTRACTIONS.register("cudnn_convolution_add_relu miopen_convolution_add_relu")
+def _convolution_add_relu(inputs: Inputs, outputs: Outputs) -> Contraction:
+    fused_steps = 2
+    if inputs["alpha"].value not in (None, 1):
+        fused_steps += 1  # scale what is added
+    return _convolution(inputs, outputs, fused_steps=fused_steps)
 
 
 @CONTRACTIONS.register("convolution _convolution convolution_overrideable")

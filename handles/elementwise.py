@@ -41,7 +41,7 @@ def _add(operators: str, flops: int, scale: tuple[str, ...] = ()) -> None:
 
 _add("add sub rsub", 1, scale=("alpha",))
 _add("addcmul addcdiv", 2, scale=("value",))
-_add("_add_relu", 2)
+_add("_add_relu", 2, scale=("alpha",))
 _add("hardswish _prelu_kernel log_sigmoid_forward rrelu_with_noise polar", 1)
 _add("xlogy floor_divide native_dropout native_dropout_backward _masked_scale", 2)
 _add("lerp", 3)

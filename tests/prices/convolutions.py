@@ -154,6 +154,7 @@ for backend in ("cudnn", "miopen"):
         GROUPED.built(f"{backend}_convolution_relu", 2, bias=GROUPED.bias),
         GROUPED.built(f"{backend}_convolution_add_relu", 3, bias=GROUPED.bias, z=GROUPED.output),
         GROUPED.built(f"{backend}_convolution_add_relu", 2, z=GROUPED.output, alpha=1),
+        GROUPED.built(f"{backend}_convolution_add_relu", 3, z=GROUPED.output, alpha=0.5),
     ]
 
 STEPS, TAPS = 7, 3

@@ -22,6 +22,7 @@ CASES = [
     plain(backward("threshold_backward", F.relu, X), N),
     plain(call("add", WHOLE, WHOLE, alpha=2), 0),
     plain(call("_add_relu", X, X), 2 * N),
+    plain(call("_add_relu", X, X, alpha=2), 3 * N),
     plain(call("lerp", X, X, 0.5), 3 * N),
     plain(call("xlogy", X, X), 2 * N),
     plain(call("floor_divide", X, 2), 2 * N),
