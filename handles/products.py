@@ -70,8 +70,10 @@ def _addition_flops(inputs: Inputs) -> int:
     return flops
 
 
-def _added_product(inputs: Inputs, outputs: Outputs, fused_steps: int = 0) -> Contraction:
+def _added_product(inputs: Inputs, outputs: Outputs, fused_steps: int = 0) -> Contraction | None:
     left, right, output = inputs[1], inputs[2], outputs[0]
+    if left.stored is not None and right.stored is not None:
+        return None  # which stored elements meet is data
     macs = _product_macs(left, right, output)
     return Contraction(macs, output.numel, output.numel * (_addition_flops(inputs) + fused_steps))
 

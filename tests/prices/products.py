@@ -44,6 +44,7 @@ CASES = [
     contraction(call("mm", LEFT, SPARSE_RIGHT), ROWS * INNER, OUT),
     contraction(call("mv", SPARSE_LEFT.to_sparse_coo(), rand(INNER)), ROWS, ROWS),
     unsupported(call("mm", SPARSE_LEFT, SPARSE_RIGHT)),
+    unsupported(call("addmm", torch.eye(ROWS, COLUMNS).to_sparse_csr(), SPARSE_LEFT, SPARSE_RIGHT)),
     contraction(call("_sparse_addmm", rand(ROWS, COLUMNS), SPARSE_LEFT, RIGHT), ROWS * COLUMNS, OUT, OUT),
     contraction(call("_addmm_activation", BIAS, LEFT, RIGHT), MACS, OUT, 2 * OUT),
     # `matmul` and `linear` are kernels only for ragged operands.
