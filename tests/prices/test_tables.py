@@ -1,0 +1,124 @@
+"""Guards on the rule tables: each name has a priced case, and each name is an operator."""
+
+import importlib
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed._functional_collectives
+import torch.nn.attention.flex_attention
+
+from jitcount import handles
+from jitcount.handles.registry import RuleTable, family
+from tests.prices import CASES, neurons
+from tests.prices.case import LIBRARIES, UNSUPPORTED
+
+MODULES = [f"jitcount.handles.{module.name}" for module in pkgutil.iter_modules(handles.__path__)]
+
+# The metrics that a case must state, for a name in each table.
+METRICS_BY_TABLE = {
+    "ARITHMETIC": {"flops"},
+    "CONTRACTIONS": {"macs", "flops", "activations"},
+    "UNREAD": {"memory_read"},
+    "PARTLY_READ": {"memory_read"},
+    "PARTLY_WRITTEN": {"memory_write"},
+}
+
+# Operators that only one supported release of torch has, with that release: {"aten::name": "2.14"}.
+ONLY_IN = {}
+
+
+def globals_of_handles():
+    return [item for module in MODULES for item in vars(importlib.import_module(module)).items()]
+
+
+TABLES = {name: value for name, value in globals_of_handles() if isinstance(value, RuleTable)}
+
+
+def listed_names():
+    """Every operator name in a table, set, tuple or dict of the package."""
+    kinds = (RuleTable, set, frozenset, tuple, dict)
+    collections = [value for _, value in globals_of_handles() if isinstance(value, kinds)]
+    return {name for each in collections for name in each if isinstance(name, str) and "::" in name}
+
+
+def namespace_of(name):
+    return name.partition("::")[0]
+
+
+def is_spikingjelly(name):
+    return name.startswith("sj_")
+
+
+def exists(name):
+    namespace, _, short = name.partition("::")
+    if namespace == "higher_order":
+        return hasattr(torch.ops.higher_order, short)
+    # A table's name stands for the in-place form too, which is all that some operators have.
+    return any(torch._C._jit_get_schemas_for_operator(each) for each in (name, f"{name}_"))
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_every_rule_has_a_priced_case(table):
+    priced = {
+        family(case.kernel.name)
+        for case in CASES
+        if all(case.expected.get(metric) is not UNSUPPORTED for metric in METRICS_BY_TABLE[table])
+    }
+    assert sorted(set(TABLES[table]) - priced) == []
+
+
+def test_every_table_is_found():
+    assert TABLES.keys() == METRICS_BY_TABLE.keys()
+
+
+def test_names_of_torch_exist():
+    release = ".".join(torch.__version__.split(".")[:2])
+    names = {name for name in listed_names() if namespace_of(name) not in LIBRARIES}
+    missing = {name for name in names if not is_spikingjelly(name) and not exists(name)}
+    assert missing == {name for name, only_release in ONLY_IN.items() if only_release != release}
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("namespace", LIBRARIES)
+def test_names_of_other_libraries_exist(namespace):
+    importlib.import_module(LIBRARIES[namespace])
+    names = [name for name in listed_names() if namespace_of(name) == namespace]
+    assert names and [name for name in names if not exists(name)] == []
+
+
+def import_spikingjelly_kernels():
+    for module in """
+        if_ lif plif ilif clif qif eif izhikevich activation_aware_if
+        if_linear.functional lif_linear.functional spike_compress.cpu
+        """.split():
+        importlib.import_module(f"spikingjelly._ops.{module}")
+    return importlib.import_module("spikingjelly._ops")
+
+
+@pytest.mark.peers
+def test_names_of_spikingjelly_exist():
+    folder = Path(import_spikingjelly_kernels().__file__).parent
+    # Only its CUDA build defines the native kernels, but its Python source names them.
+    source = "".join(path.read_text(encoding="utf-8") for path in folder.glob("*/native.py"))
+    native = set(re.findall(r'"(sj_\w+::native_\w+)"', source))
+    names = set(filter(is_spikingjelly, listed_names())) - native
+    assert names and [name for name in names if not exists(name)] == []
+
+
+@pytest.mark.peers
+def test_the_neuron_schemas_are_spikingjellys():
+    import_spikingjelly_kernels()
+    for name, text in neurons.SCHEMAS.items():
+        assert [str(schema) for schema in torch._C._jit_get_schemas_for_operator(name)] == [text]
+
+
+def test_any_import_loads_every_rule_file_and_no_torch():
+    script = "import sys, jitcount.handles.registry; print(*sys.modules)"
+    root = Path(__file__).parents[2]
+    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True).split()
+    assert set(MODULES) <= set(loaded) and "torch" not in loaded
