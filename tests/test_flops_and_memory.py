@@ -1,4 +1,4 @@
-"""The tables in docs/counting.md, row by row."""
+"""FLOPs, traffic and activations of whole modules, under both engines. tests/prices has each kernel."""
 
 import pytest
 import torch
@@ -44,10 +44,13 @@ def test_flops(name, engine):
 
 
 def test_fused_lstm_costs_what_the_unfused_one_does():
-    model, sequence = nn.LSTM(3, 5), rand(4, 2, 3)
-    fused = Analysis(model, sequence, engine="dispatch").by_operator()
+    steps, batch, features, hidden, gates = 7, 2, 3, 5, 4
+    products, biases, cell = 2 * gates * (features + hidden), 2 * gates, 13
+    flops = steps * batch * hidden * (products + biases + cell)
+    model, sequence = nn.LSTM(features, hidden), rand(steps, batch, features)
+    assert Analysis(model, sequence, engine="dispatch").by_operator() == {"mkldnn_rnn_layer": flops}
     with torch.backends.mkldnn.flags(enabled=False):
-        assert fused == {"mkldnn_rnn_layer": count(model, sequence, "flops")}
+        assert count(model, sequence, "flops") == flops
 
 
 INDEX = torch.tensor([0, 2])
