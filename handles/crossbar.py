@@ -27,12 +27,15 @@ class Layer(NamedTuple):
     output_shape: tuple[int, ...]
 
     def input_tiles(self, size: int) -> int:
+        """The crossbars that a group's input channels need."""
         return ceil(self.in_channels / size)
 
     def output_tiles(self, size: int) -> int:
+        """The crossbars that a group's output channels need."""
         return ceil(self.out_channels / size)
 
     def pe_cycles(self, size: int) -> int:
+        """Every crossbar at every site."""
         return self.groups * self.input_tiles(size) * self.output_tiles(size) * self.sites
 
 

@@ -64,6 +64,7 @@ class RuleTable(Generic[T]):
         return lambda rule: self.add(operators, rule, namespace)
 
     def get(self, schema: Schema) -> T | None:
+        """The kernel's rule, if it has one here."""
         return self._rules.get(family(schema.name))
 
     def __iter__(self) -> Iterator[str]:

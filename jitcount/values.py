@@ -151,24 +151,30 @@ class JitType(NamedTuple):
     of: Value
 
     def kind(self) -> str:
+        """Such as "TensorType" or "IntType"."""
         if self.of.kind != "constant":
             return {"tensor": "TensorType", "list": "ListType", "opaque": "AnyType"}[self.of.kind]
         names = {bool: "BoolType", int: "IntType", float: "FloatType", str: "StringType"}
         return names.get(type(self.of.value), "NoneType")
 
     def sizes(self) -> list[int] | None:
+        """A tensor's shape."""
         return None if self.of.shape is None else list(self.of.shape)
 
     def strides(self) -> list[int] | None:
+        """A tensor's strides."""
         return None if self.of.strides is None else list(self.of.strides)
 
     def dim(self) -> int | None:
+        """A tensor's rank."""
         return None if self.of.shape is None else len(self.of.shape)
 
     def scalarType(self) -> str | None:
+        """A tensor's dtype by its C++ name, such as "Float"."""
         return _JIT_SCALAR_TYPES.get(self.of.dtype_name)
 
     def dtype(self) -> DType | None:
+        """A tensor's dtype."""
         return self.of.dtype
 
 
@@ -178,9 +184,11 @@ class JitNode(NamedTuple):
     of: Value
 
     def kind(self) -> str:
+        """Such as "prim::Constant". Every tensor is taken for an input of the graph."""
         return {"list": "prim::ListConstruct", "constant": "prim::Constant"}.get(self.of.kind, "prim::Param")
 
     def inputs(self) -> Iterator[Value]:
+        """The items of a list."""
         if self.of.kind == "tensor":
             raise JitcountError("node().inputs() gives the items of a list; a tensor's producer is not kept")
         return iter(self.of.items)

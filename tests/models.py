@@ -71,6 +71,26 @@ def spikes(*shape, rate=0.2):
     return (torch.rand(shape) < rate).float()
 
 
+HOSTILE = [
+    "=1+1",
+    "@cmd",
+    "\x1b[2Jwiped",
+    "<img src=x onerror=alert(1)>",
+    "a|b\nc",
+    "50%_$x$",
+    "</script><b>",
+    "\u202eback",
+]
+
+
+def hostile():
+    """An analysis whose modules have those names."""
+    model = nn.Sequential()
+    for name in HOSTILE:
+        model.add_module(name, nn.Linear(4, 4))
+    return Analysis(model.eval(), spikes(2, 4))
+
+
 @torch.library.custom_op("jitcount_tests::mystery", mutates_args=())
 def mystery(x: torch.Tensor) -> torch.Tensor:
     return x * 2

@@ -183,4 +183,7 @@ def test_library_targets(cli):
     per_token = 4 * 32 * 32 + 3 * 32 * 48 + 2 * 7 * 32 + 32 * 99
     assert macs(cli("run hf:llama -i 1x7 -f json --cache kept")) == 7 * per_token
     assert len(list(Path("kept").iterdir())) == 1
-    assert "backward" in cli("run hf:llama --train")
+    step = json.loads(cli("run hf:llama -i 1x7 --train --metric macs -f json"))["rows"][0]
+    scores_again = 7 * 32  # fused attention's backward makes them anew
+    assert step["macs_forward"] == 7 * per_token
+    assert step["macs_backward"] == 7 * (2 * per_token + scores_again)

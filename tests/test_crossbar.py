@@ -153,7 +153,16 @@ def test_calls_fallbacks_and_firing_rate():
         12 / 16,
         [1 + 4, 4],
     )
-    assert sum(result.energy_by_component.values()) == pytest.approx(result.energy_pj)
+    # Of 2 x 2 (site, tile) pairs and 2 sites, the spiking call wakes one each, and the dense call all.
+    patches, rows, sites, input_tiles, output_tiles = 1 + 4, 1 + 8, 1 + 2, 2, 2
+    control = 157.12 + 4.64 + 397 + 2 / 8 * (16 * 1.15e-6 + 0.2) + (2 / 8) ** 2 * 0.094245
+    assert result.energy_by_component == pytest.approx(
+        {
+            "control": output_tiles * patches * control,
+            "array": output_tiles * rows * 1.76423 / 8,
+            "neuron": input_tiles * output_tiles * sites * 5.096,
+        }
+    )
     assert "SpikeSim" in str(result) and "dense energy" in str(result) and not result.warnings
 
 

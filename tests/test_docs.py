@@ -1,6 +1,7 @@
-"""Runs the examples in the README and in docs/, and follows their links."""
+"""Runs the examples in the README, in docs/ and in docstrings, and follows the pages' links."""
 
 import doctest
+import importlib
 import re
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+SOURCES = sorted((ROOT / "jitcount").rglob("*.py"))
 
 
 def examples_in(page):
@@ -22,6 +25,17 @@ def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     test = doctest.DocTestParser().get_doctest(examples_in(page), {}, page.name, str(page), 0)
     failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted and not failed
+
+
+@pytest.mark.parametrize(
+    "source",
+    [path for path in SOURCES if ">>>" in path.read_text(encoding="utf-8")],
+    ids=lambda path: path.stem,
+)
+def test_docstring_examples(source):
+    name = ".".join(source.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    failed, attempted = doctest.testmod(importlib.import_module(name))
     assert attempted and not failed
 
 

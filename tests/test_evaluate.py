@@ -37,7 +37,7 @@ def test_batches_add_up_to_the_whole_set():
         result + evaluate(model, loader)
 
 
-def test_skipping_routine_kernels_changes_no_count():
+def test_the_choice_of_metrics_changes_no_count():
     def forward(m, x):
         for _ in range(3):
             m.total.add_(1)
@@ -65,7 +65,7 @@ def through_raw_memory(x):
 
 
 @pytest.mark.parametrize("outside", [through_numpy, through_raw_memory])
-def test_skipping_routine_kernels_hides_no_outside_work(outside):
+def test_outside_work_is_a_gap(outside):
     model = with_linear(lambda m, x: m.fc(outside(x * x * x)))
     (warning,) = evaluate(model, [rand(5, 4)], metrics="macs").warnings
     assert "external::unseen_kernel" in warning

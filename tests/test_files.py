@@ -1,15 +1,16 @@
 import gzip
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn, rand
 
 import jitcount
@@ -245,35 +246,37 @@ REPLACEMENTS = [
 
 
 @pytest.mark.filterwarnings("ignore::jitcount.errors.BrokenRuleWarning")  # operands that no kernel takes
-@settings(max_examples=600)
-@given(st.randoms(use_true_random=True))
-def test_a_mutated_report_answers_or_raises_our_error(tmp_path_factory, chance):
+def test_a_mutated_report_answers_or_raises_our_error(tmp_path):
+    chance, path, outcomes = random.Random(0), tmp_path / "mutated.json", Counter()
+
     def mutate(document):
         parent, key = chance.choice(list(places(document)))
         parent[key] = chance.choice(REPLACEMENTS)
         if parent[key] == "delete":
             del parent[key]
 
-    path = tmp_path_factory.getbasetemp() / "mutated.json"
-    path.write_bytes(edited(mutate))
-    try:
-        analysis = jitcount.load(path)
-    except JitcountError as error:
-        assert "mutated.json" in str(error)
-        return
     questions = [
-        lambda: analysis.report().to_html(),
-        lambda: analysis.metric("synops").op_listing(),
-        lambda: analysis.peak_memory("last_use", [Chunk("0", 2, 1)]),
-        lambda: analysis.plan_chunks(1),
-        analysis.synaptic_energy,
-        lambda: jitcount.diff(analysis, VERSION_1),
+        lambda analysis: analysis.report().to_html(),
+        lambda analysis: analysis.metric("synops").op_listing(),
+        lambda analysis: analysis.peak_memory("last_use", [Chunk("1", 2, 1)]),
+        lambda analysis: analysis.plan_chunks(1),
+        lambda analysis: analysis.synaptic_energy(),
+        lambda analysis: jitcount.diff(analysis, VERSION_1),
     ]
-    for question in questions:
+    for _ in range(600):
+        path.write_bytes(edited(mutate))
         try:
-            assert str(question())
+            analysis = jitcount.load(path)
         except JitcountError as error:
-            assert str(error)
+            assert "mutated.json" in str(error)
+            outcomes["refused"] += 1
+            continue
+        for question in questions:
+            with suppress(JitcountError):
+                str(question(analysis))
+                outcomes[question] += 1
+    # The fuzz is worth something only if it reaches both the checks and every question.
+    assert min(outcomes[each] for each in ("refused", *questions)) >= 20
 
 
 def test_diff():

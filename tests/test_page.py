@@ -8,8 +8,7 @@ from torch import nn, rand
 
 import jitcount
 from jitcount import Analysis
-from tests.models import mlp, shared_model, spikes, spiking_model, with_mystery
-from tests.test_report import HOSTILE, hostile
+from tests.models import HOSTILE, hostile, mlp, shared_model, spikes, spiking_model, with_mystery
 
 pytestmark = pytest.mark.peers
 

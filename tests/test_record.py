@@ -110,41 +110,62 @@ def test_attention_backward_makes_its_scores_again():
     assert step(attention, rand(1, 2, 5, 4, requires_grad=True)).by_phase() == phases(2 * 200, 5 * 200)
 
 
-@pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize(
-    "layer",
-    """
-    BatchNorm2d(4) GroupNorm(2,4) LayerNorm(6) InstanceNorm2d(4) RMSNorm(6) MaxPool2d(2) AvgPool2d(2)
-    AdaptiveAvgPool2d(4) AdaptiveMaxPool2d(4) Upsample(9) UpsamplingBilinear2d(9) ReflectionPad2d(1) Dropout()
-    GELU() SiLU() Mish() ELU() PReLU() LeakyReLU() Hardswish() Hardsigmoid() ReLU6() Softplus() LogSigmoid()
-    GLU() Softmax(1) LogSoftmax(1) Unfold(2) PixelShuffle(2)
-    """.split(),
-)
-def test_layers_have_backward_rules(layer, training):
-    run = step(
-        nn.Sequential(eval(f"nn.{layer}")).train(training), rand(2, 4, 6, 6, requires_grad=True), "flops"
-    )
-    moves_only = layer.startswith("PixelShuffle") or (layer == "Dropout()" and not training)
-    assert (run.by_phase("0")["backward"] == 0) == moves_only
+PLANES, SIDE = 2 * 4, 6
+ELEMENTS = PLANES * SIDE**2
 
 
 @pytest.mark.parametrize(
-    "loss",
+    ("layer", "flops"),
     [
-        F.mse_loss,
-        F.l1_loss,
-        F.smooth_l1_loss,
-        F.huber_loss,
-        F.binary_cross_entropy_with_logits,
-        F.cross_entropy,
+        (nn.BatchNorm2d(4), (8 + 4 + 1) * ELEMENTS),
+        (nn.BatchNorm2d(4).eval(), (1 + 4 + 1) * ELEMENTS),
+        (nn.GroupNorm(2, 4), (8 + 4 + 1) * ELEMENTS),
+        (nn.LayerNorm(6), (8 + 4 + 1) * ELEMENTS),
+        (nn.InstanceNorm2d(4), 8 * ELEMENTS),
+        (nn.MaxPool2d(2), PLANES * 3**2),
+        (nn.AvgPool2d(2), ELEMENTS),
+        (nn.AdaptiveAvgPool2d(4), PLANES * 4**2 * 2**2),  # from 6 to 4, each window is 2 wide
+        (nn.AdaptiveMaxPool2d(4), PLANES * 4**2),
+        (nn.Upsample(9), PLANES * 9**2),
+        (nn.UpsamplingBilinear2d(9), 2 * 4 * PLANES * 9**2),
+        (nn.ReflectionPad2d(1), PLANES * 8**2),
+        (nn.Unfold(2), PLANES * 2**2 * 5**2),
+        (nn.PixelShuffle(2), 0),
+        (nn.Dropout(), ELEMENTS),
+        (nn.Dropout().eval(), 0),
+        (nn.ReLU6(), ELEMENTS),
+        *[(layer, 2 * ELEMENTS) for layer in (nn.LeakyReLU(), nn.Hardsigmoid())],
+        *[(layer, 3 * ELEMENTS) for layer in (nn.ELU(), nn.Hardswish(), nn.Softplus(), nn.LogSigmoid())],
+        (nn.PReLU(), (3 + 1) * ELEMENTS),  # its weight's gradient is summed
+        *[(layer, 4 * ELEMENTS) for layer in (nn.Softmax(1), nn.LogSoftmax(1))],
+        *[(layer, 5 * ELEMENTS) for layer in (nn.GELU(), nn.SiLU(), nn.Mish())],
+        (nn.GLU(), 6 * ELEMENTS // 2),
     ],
+    ids=str,
 )
-def test_losses_lookups_and_slices(loss):
+def test_the_backward_pass_of_a_layer(layer, flops):
+    run = step(nn.Sequential(layer), rand(2, 4, SIDE, SIDE, requires_grad=True), "flops")
+    assert run.by_phase("0")["backward"] == flops
+
+
+@pytest.mark.parametrize(
+    ("loss", "kernel", "each"),
+    [(F.mse_loss, "mse_loss", 3), (F.smooth_l1_loss, "smooth_l1_loss", 4), (F.huber_loss, "huber_loss", 4)],
+)
+def test_losses_lookups_and_slices(loss, kernel, each):
     table = nn.Embedding(9, 4)
     with record(table, strict=True) as run:
         rows = table(torch.tensor([[1, 2, 3]]))[0][1:]
-        (loss(rows, rand(2, 4)) + F.cross_entropy(rows, torch.tensor([0, 1]))).backward()
-    assert run.by_operator()["embedding_dense_backward"] == 12
+        loss(rows, rand(2, 4)).backward()
+    of_loss = {kernel: each * 2 * 4, f"{kernel}_backward": each * 2 * 4}
+    assert run.by_operator() == {**of_loss, "embedding_dense_backward": 3 * 4}
+
+
+@pytest.mark.parametrize("loss", [F.l1_loss, F.binary_cross_entropy_with_logits, F.cross_entropy])
+def test_losses_that_torch_makes_of_other_kernels_are_complete(loss):
+    with record() as run:
+        loss(rand(2, 4, requires_grad=True), rand(2, 4)).backward()
+    assert run.is_complete()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 import csv
 import io
+import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,25 +12,7 @@ from torch import nn, rand
 
 from jitcount import Analysis, Device, JitcountError
 from jitcount.display import text
-from tests.models import mlp, spikes, spiking_model, with_mystery
-
-HOSTILE = [
-    "=1+1",
-    "@cmd",
-    "\x1b[2Jwiped",
-    "<img src=x onerror=alert(1)>",
-    "a|b\nc",
-    "50%_$x$",
-    "</script><b>",
-    "\u202eback",
-]
-
-
-def hostile():
-    model = nn.Sequential()
-    for name in HOSTILE:
-        model.add_module(name, nn.Linear(4, 4))
-    return Analysis(model.eval(), spikes(2, 4))
+from tests.models import HOSTILE, hostile, mlp, spikes, spiking_model, with_mystery
 
 
 def row(report, name):
@@ -139,9 +123,34 @@ def test_the_roofline_uses_the_rate_of_each_dtype():
             bad()
 
 
-def test_measuring_this_machine():
+@pytest.mark.parametrize(
+    ("name", "processors", "lanes", "clock", "tensor_macs", "tensor_clock", "memory_clock"),
+    [
+        ("a100-40gb", 108, 64, 1410e6, 1024, 1410e6, 1215e6),
+        ("a100-80gb", 108, 64, 1410e6, 1024, 1410e6, 1593e6),
+        ("h100-sxm", 132, 128, 1980e6, 2048, 1830e6, 2619e6),
+        ("h100-pcie", 114, 128, 1755e6, 2048, 1620e6, 1593e6),
+    ],
+)
+def test_presets_follow_from_their_chips(
+    name, processors, lanes, clock, tensor_macs, tensor_clock, memory_clock
+):
+    plain, half = 2 * processors * lanes * clock, 2 * processors * tensor_macs * tensor_clock
+    rates = {"float64": plain, "float32": plain, "float16": half, "bfloat16": half, "int8": 2 * half}
+    if name.startswith("h100"):
+        rates["float8"] = 2 * half
+    device = Device.preset(name)
+    assert device.peak_flops == pytest.approx(rates, rel=0.005)
+    bus_bytes, transfers_a_cycle = 5120 // 8, 2
+    assert device.bandwidth == pytest.approx(bus_bytes * transfers_a_cycle * memory_clock, rel=0.02)
+
+
+def test_measuring_divides_the_work_by_its_time(monkeypatch):
+    clock = SimpleNamespace(perf_counter=itertools.count(step=0.5).__next__)  # all takes half a second
+    monkeypatch.setattr("jitcount.hardware.measuring.time", clock)
     device = Device.measure()
-    assert 1e8 < device.peak_flops["float32"] < 1e15 and 1e7 < device.bandwidth < 1e13
+    assert device.peak_flops["float32"] == 2 * 128**3 / 0.5  # the first product is long enough
+    assert device.bandwidth == 2 * 2**28 / 0.5  # 256 MiB are read, and written
 
 
 @pytest.mark.peers
