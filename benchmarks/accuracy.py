@@ -15,9 +15,6 @@ from jitcount import Analysis
 
 METRICS = ("macs", "flops", "memory", "activations")
 
-# Why a published figure differs from ours.
-KNOWN_DIFFERENCES = {}
-
 
 def fingerprint(analysis):
     timeline = analysis.peak_memory()
@@ -64,12 +61,12 @@ def main(wanted):
         if wanted and name not in wanted:
             continue
         analysis, problems = check(*build())
-        gmacs, remark = round(analysis.total() / 1e9, 3), ""
+        gmacs = round(analysis.total() / 1e9, 3)
         if published is not None and gmacs != published:
-            remark = KNOWN_DIFFERENCES.get(name, "")
-            problems += ["differs from the published figure"] * (not remark)
-        failed += bool(problems)
-        rows.append([name, gmacs, published, analysis.weightless, "; ".join(problems) or remark or "ok"])
+            problems.append("differs from the published figure")
+        if problems:
+            failed += 1
+        rows.append([name, gmacs, published, analysis.weightless, "; ".join(problems) or "ok"])
         print(*rows[-1], file=sys.stderr, flush=True)
     print(tabulate(rows, ["model", "GMACs", "published", "weightless", ""], floatfmt=".3f"))
     print(f"{len(rows) - failed} of {len(rows)} models pass")

@@ -10,7 +10,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 
 import jitcount
 from benchmarks import zoo
-from benchmarks.timing import Targets, race
+from benchmarks.timing import Race, Targets
 from jitcount.capture.base.describe import tensors_in
 from jitcount.sources import split_inputs
 
@@ -84,9 +84,9 @@ def check_chunking(targets, name, model, inputs):
         after = measured_inference(model, inputs)
     with torch.no_grad():
         same = torch.allclose(in_chunks(), model(inputs), atol=1e-5)
-        seconds = race({"whole": lambda: model(inputs), "chunked": in_chunks}, 3)
+        race = Race({"whole": lambda: model(inputs), "chunked": in_chunks}, 4)
     print(f"\n{name}\n{plan}\nMeasured: {before / 2**20:.1f} MiB whole, {after / 2**20:.1f} MiB chunked")
-    print(f"Chunked time / whole time: {seconds['chunked'] / seconds['whole']:.2f}\n")
+    print(f"Chunked time / whole time: {race.ratio('chunked', 'whole'):.2f}\n")
     targets.at_least(f"{name}: cut of the measured peak, %", 100 * (1 - after / before), 80)
     targets.at_most(f"{name}: error of the plan, %", 100 * abs(plan.peak_bytes / after - 1), 5)
     targets.at_least(f"{name}: outputs allclose", same, 1)

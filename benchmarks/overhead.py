@@ -1,21 +1,25 @@
 """What evaluate, record and show cost, as ratios: `python -m benchmarks.overhead`."""
 
+import json
 import subprocess
 import sys
 import tempfile
-import warnings
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import jitcount
 from benchmarks import zoo
-from benchmarks.timing import Targets, race
-from jitcount.capture.base.describe import tensors_in
-from jitcount.sources import split_inputs
+from benchmarks.timing import Race, Targets, in_children
+
+PROCESSES = 5
+TRAINED = {
+    "ResNet-18": lambda: zoo.torchvision_model("resnet18", batch=2),
+    "small GPT-2": lambda: zoo.other_model("gpt2"),
+}
 
 
-def evaluating(targets):
+def evaluation_contenders():
     from spikingjelly.activation_based.functional import reset_net
 
     model, frames = zoo.spiking_resnet(sew=True)
@@ -27,7 +31,7 @@ def evaluating(targets):
                 reset_net(model)
                 model(batch)
 
-    def evaluate(metrics):
+    def evaluating(metrics):
         options = {
             "crossbar": jitcount.CrossbarConfig(),
             "reset": reset_net,
@@ -36,20 +40,17 @@ def evaluating(targets):
         }
         return lambda: jitcount.evaluate(model, batches, metrics=metrics, **options)
 
-    seconds = race(
-        {"plain": plain, "events": evaluate(()), "all": evaluate(("flops", "memory", "synops"))}, 15
-    )
-    targets.at_most("evaluate with event counts / forward", seconds["events"] / seconds["plain"], 1.2)
-    targets.at_most("with FLOPs, memory and SynOps too / forward", seconds["all"] / seconds["plain"], 1.5)
+    # The plain pass stands between the others, so that it is next to each in either order.
+    return {"events": evaluating(()), "plain": plain, "all": evaluating(("flops", "memory", "synops"))}
 
 
-def recording(targets, name, model, inputs):
-    args, kwargs, _ = split_inputs(inputs)
+def recording_contenders(name):
+    model, inputs = TRAINED[name]()
     optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-6, momentum=0.9)
 
     def step():
         optimizer.zero_grad()
-        tensors_in(model(*args, **kwargs))[0].mean().backward()
+        zoo.first_output(model, inputs).mean().backward()
         optimizer.step()
 
     def ours():
@@ -62,14 +63,18 @@ def recording(targets, name, model, inputs):
             step()
         return mode.get_flop_counts()
 
-    seconds = race({"plain": step, "record": ours, "FlopCounterMode": theirs}, 31)
-    print(f"{name}: " + ", ".join(f"{key} {1e3 * each:.1f} ms" for key, each in seconds.items()))
-    targets.at_most(
-        f"{name} step: record / FlopCounterMode", seconds["record"] / seconds["FlopCounterMode"], 1
-    )
+    return {"record": ours, "FlopCounterMode": theirs}
 
 
-def showing(targets):
+def child():
+    race = Race(evaluation_contenders(), 12)
+    ratios = {"events": race.ratio("events", "plain"), "all": race.ratio("all", "plain")}
+    for name in TRAINED:
+        ratios[name] = Race(recording_contenders(name), 60).ratio("record", "FlopCounterMode")
+    print(json.dumps(ratios))
+
+
+def run_over_show():
     def command(*arguments):
         return lambda: subprocess.run(
             [sys.executable, "-m", "jitcount", *arguments], check=True, capture_output=True
@@ -78,20 +83,20 @@ def showing(targets):
     with tempfile.TemporaryDirectory() as folder:
         run = ("run", "torchvision.models:resnet50", "--input", "1x3x224x224")
         command(*run, "--save", f"{folder}/run.json")()
-        seconds = race({"run": command(*run), "show": command("show", f"{folder}/run.json")}, 5)
-    print(f"ResNet-50: run {seconds['run']:.2f} s, show {seconds['show']:.2f} s")
-    targets.at_least("jitcount run / jitcount show", seconds["run"] / seconds["show"], 10)
+        return Race({"run": command(*run), "show": command("show", f"{folder}/run.json")}, 5).ratio(
+            "run", "show"
+        )
 
 
 def main():
-    targets = Targets()
-    evaluating(targets)
-    recording(targets, "ResNet-18", *zoo.torchvision_model("resnet18", batch=2))
-    recording(targets, "small GPT-2", *zoo.other_model("gpt2"))
-    showing(targets)
+    targets, ratios = Targets(), in_children(PROCESSES, __spec__.name)
+    targets.at_most("evaluate with event counts / forward", ratios["events"], 1.2)
+    targets.at_most("with FLOPs, memory and SynOps too / forward", ratios["all"], 1.5)
+    for name in TRAINED:
+        targets.at_most(f"{name} step: record / FlopCounterMode", ratios[name], 1)
+    targets.at_least("jitcount run / jitcount show", run_over_show(), 10)
     return targets.finish()
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    sys.exit(main())
+    sys.exit(child() if "--child" in sys.argv else main())

@@ -10,10 +10,12 @@ import torch
 from torch import nn
 
 from benchmarks import zoo
-from benchmarks.timing import Targets, in_child, peak_rss, race
+from benchmarks.timing import Race, Targets, in_child, in_children, peak_rss
 from jitcount import Analysis
 
 STEPS = 200
+PROCESSES = 3
+ENGINES = ("jit", "dispatch")
 
 
 class Unrolled(nn.Module):
@@ -39,40 +41,44 @@ def allocated(function):
         tracemalloc.stop()
 
 
-def compare_lengths(targets, what, make):
-    work = {steps: make(torch.rand(steps, 4, 64)) for steps in (STEPS, 10 * STEPS)}
-    seconds = race(work, 7)
-    targets.at_most(f"{what}, 10x longer: time", seconds[10 * STEPS] / seconds[STEPS], 12)
-    targets.at_most(
-        f"{what}, 10x longer: Python memory", allocated(work[10 * STEPS]) / allocated(work[STEPS]), 12
-    )
+def work_on(sequence, what):
+    """A function that counts on one engine, or that makes the timeline of a finished count."""
+    model = Unrolled().eval()
+    if what in ENGINES:
+        return lambda: Analysis(model, sequence, engine=what).by_module()
+    analysis = Analysis(model, sequence)
+    analysis.total()
+    return lambda: analysis.peak_memory().by_module()
 
 
-def child(engine):
+def growth(what):
+    short, long = (work_on(torch.rand(steps, 4, 64), what) for steps in (STEPS, 10 * STEPS))
+    time_ratio = Race({"short": short, "long": long}, 8).ratio("long", "short")
+    return {"time": time_ratio, "Python memory": allocated(long) / allocated(short)}
+
+
+def llama(engine):
     model, inputs = zoo.llama_70b()
     start = time.perf_counter()
     macs = Analysis(model, inputs, metric="macs", engine=engine, strict=True).by_module()[""]
-    print(json.dumps({"macs": macs, "seconds": time.perf_counter() - start, "rss": peak_rss()}))
+    return {"macs": macs, "seconds": time.perf_counter() - start, "rss": peak_rss()}
+
+
+def child(task, argument):
+    print(json.dumps({"growth": growth, "llama": llama}[task](argument)))
 
 
 def main():
-    targets, model = Targets(), Unrolled().eval()
-    for engine in ("jit", "dispatch"):
-        result = in_child(__spec__.name, engine)
+    targets = Targets()
+    for engine in ENGINES:
+        result = in_child(__spec__.name, "llama", engine)
         print(f"Llama-3-70B, {engine}: {result['macs'] / 1e12:.3f} TMACs in {result['seconds']:.1f} s")
         error = abs(round(result["macs"] / 1e12, 3) - 306.669)
         targets.at_most(f"Llama-3-70B, {engine}: TMACs off 306.669", error, 0)
         targets.at_most(f"Llama-3-70B, {engine}: peak RSS in GiB", result["rss"] / 2**30, 2)
-        compare_lengths(
-            targets, engine, lambda x, engine=engine: lambda: Analysis(model, x, engine=engine).by_module()
-        )
-
-    def timeline(sequence):
-        analysis = Analysis(model, sequence)
-        analysis.total()
-        return lambda: analysis.peak_memory().by_module()
-
-    compare_lengths(targets, "timeline", timeline)
+    for what in (*ENGINES, "timeline"):
+        for measure, ratios in in_children(PROCESSES, __spec__.name, "growth", what).items():
+            targets.at_most(f"{what}, 10x longer: {measure}", ratios, 12)
     return targets.finish()
 
 

@@ -11,8 +11,10 @@ import torch
 from tabulate import tabulate
 
 from benchmarks import zoo
-from benchmarks.timing import Targets, in_child, peak_rss, race
+from benchmarks.timing import Race, Targets, in_child, in_children, peak_rss
 
+PROCESSES = 5
+BATCHES = (1, 32)
 MODELS = {
     "ResNet-50": lambda batch: zoo.torchvision_model("resnet50", batch),
     "ViT-B": lambda batch: zoo.timm_model("vit_base_patch16_224", batch),
@@ -83,50 +85,57 @@ PEERS = {
 TOOLS = OURS | PEERS
 
 
-def child(tool, name, batch):
+def first_call(tool, name, batch):
     model, image = MODELS[name](int(batch))
     start = time.perf_counter()
     macs = TOOLS[tool](model, image)()
-    print(json.dumps({"macs": macs, "seconds": time.perf_counter() - start, "rss": peak_rss()}))
+    return {"macs": macs, "seconds": time.perf_counter() - start, "rss": peak_rss()}
 
 
-def main(cold):
+def warm_ratios(name, batch, peer):
+    """fvcore's time over the jit engine's, and this peer's over the dispatch engine's."""
+    model, image = MODELS[name](int(batch))
+    ratios = {}
+    for engine, rival in (("jit", "fvcore"), ("dispatch", peer)):
+        contenders = {"ours": ours(engine)(model, image), "rival": PEERS[rival](model, image)}
+        is_slow = int(batch) > 1 and rival != "FlopCounterMode, meta"  # it computes the whole batch
+        ratios[engine] = Race(contenders, 1 if is_slow else 20).ratio("rival", "ours")
+    return ratios
+
+
+def print_table(name, batch, with_first_calls):
+    """Every tool's times. It returns the quickest peer."""
+    model, image = MODELS[name](batch)
+    race = Race({tool: prepare(model, image) for tool, prepare in TOOLS.items()}, 15 if batch == 1 else 3)
+    rows = []
+    for tool in TOOLS:
+        row = [tool, race.seconds(tool) * 1e3]
+        if with_first_calls:
+            start = time.perf_counter()
+            first = in_child(__spec__.name, "first_call", tool, name, batch)
+            row += [first["seconds"], time.perf_counter() - start, first["rss"] >> 20, first["macs"] / 1e9]
+        rows.append(row)
+    header = [f"{name}, batch {batch}", "warm ms", "first call s", "process s", "peak RSS MiB", "GMACs"]
+    print(
+        tabulate(rows, header, "github", floatfmt=("", ".1f", ".2f", ".1f", "", ".3f")),
+        end="\n\n",
+        flush=True,
+    )
+    return min(PEERS, key=race.seconds)
+
+
+def child(task, *arguments):
+    print(json.dumps({"first_call": first_call, "warm_ratios": warm_ratios}[task](*arguments)))
+
+
+def main(with_first_calls):
     targets = Targets()
-    for name, build in MODELS.items():
-        for batch in (1, 32):
-            model, image = build(batch)
-            counters = {tool: prepare(model, image) for tool, prepare in TOOLS.items()}
-            warm, rows = race(counters, 15 if batch == 1 else 3), []
-            for tool, seconds in warm.items():
-                rows.append([tool, seconds * 1e3])
-                if cold:
-                    first = in_child(__spec__.name, tool, name, batch)
-                    rows[-1] += [
-                        first["seconds"],
-                        first["process_seconds"],
-                        first["rss"] >> 20,
-                        first["macs"] / 1e9,
-                    ]
-            header = [
-                f"{name}, batch {batch}",
-                "warm ms",
-                "first call s",
-                "process s",
-                "peak RSS MiB",
-                "GMACs",
-            ]
-            print(
-                tabulate(rows, header, "github", floatfmt=("", ".1f", ".2f", ".1f", "", ".3f")),
-                end="\n\n",
-                flush=True,
-            )
-            quickest, where = min(PEERS, key=warm.get), f"{name}, batch {batch}"
-            targets.at_least(
-                f"{where}: fvcore / jit", warm["fvcore"] / warm["jitcount, jit"], 1.5 if batch == 1 else 15
-            )
-            targets.at_least(
-                f"{where}: {quickest} / dispatch", warm[quickest] / warm["jitcount, dispatch"], 3
-            )
+    for name in MODELS:
+        for batch in BATCHES:
+            quickest = print_table(name, batch, with_first_calls)
+            ratios = in_children(PROCESSES, __spec__.name, "warm_ratios", name, batch, quickest)
+            targets.at_least(f"{name}, batch {batch}: fvcore / jit", ratios["jit"], 1.5 if batch == 1 else 15)
+            targets.at_least(f"{name}, batch {batch}: {quickest} / dispatch", ratios["dispatch"], 3)
     return targets.finish()
 
 
@@ -134,4 +143,4 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     with torch.no_grad():  # for every tool: the peers are quicker so
-        sys.exit(child(*sys.argv[2:]) if "--child" in sys.argv else main(cold="--warm-only" not in sys.argv))
+        sys.exit(child(*sys.argv[2:]) if "--child" in sys.argv else main("--warm-only" not in sys.argv))

@@ -34,6 +34,13 @@ LLAMA_3_70B = {
 }
 
 
+def first_output(model, inputs):
+    """Calls one of these models, and returns its main result."""
+    if isinstance(inputs, dict):
+        return model(**inputs)[0]
+    return model(inputs)
+
+
 def transformer(class_name, **config):
     import transformers
 
