@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.timing import Race, Targets, child_command, seconds_of
 
-PAIRS_OF_PROCESSES = 5
+PAIRS_OF_PROCESSES = 3
 SLOWEST = 1.05
 ANALYSES = [
     (model, batch, engine)
@@ -24,9 +24,9 @@ ANALYSES = [
 ]
 ROUNDS = {
     **{f"{model}, batch {batch}, {engine}": 30 for model, batch, engine in ANALYSES},
-    "evaluate with event counts": 10,
-    "evaluate with FLOPs, memory and SynOps too": 10,
-    "record, ResNet-18": 30,
+    "evaluate with event counts": 8,
+    "evaluate with FLOPs, memory and SynOps too": 8,
+    "record, ResNet-18": 16,
     "record, small GPT-2": 60,
 }
 

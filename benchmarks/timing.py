@@ -17,6 +17,7 @@ from tabulate import tabulate
 
 def seconds_of(function):
     gc.collect()
+    gc.freeze()  # or each collection would visit all that the model libraries hold, for longer than the run
     start = time.perf_counter()
     function()
     return time.perf_counter() - start
