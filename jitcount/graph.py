@@ -7,7 +7,7 @@ format: `jitcount.saved` converts.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ from jitcount.values import NONE, Value
 Phase = Literal["forward", "backward", "recompute", "optimizer"]
 Role = Literal["parameter", "buffer", "input", "activation", "gradient", "optimizer"]
 AncestorMode = Literal["owner", "caller"]
+Precision = Literal["float32", "tf32", "bfloat16"]
 Number = int | float
 
 # Stands in for work that wrote a tensor behind the dispatcher's back: NumPy, Triton, a C extension.
@@ -114,6 +115,10 @@ class Op(Struct, eq=False, gc=False):
     children: list[Op] | None = None  # None for a kernel
     synapse: Synapse | None = None  # of a contraction
     totals: Totals | None = None  # in a run that kept only totals, it stands for many calls
+    # What the values of its indices, masks or offsets came to, by name, if its cost depends on them.
+    tallies: Mapping[str, int] | None = None
+    # Of a float32 contraction: the quickest format that torch's settings allowed, unless that is the default.
+    precision: Precision | None = None
 
     @property
     def name(self) -> str:
@@ -124,12 +129,15 @@ class Op(Struct, eq=False, gc=False):
 class Inputs(list[Value]):
     """A handle's first argument: the op's inputs, by position or by schema name."""
 
-    __slots__ = ("schema", "synapse")
+    __slots__ = ("schema", "synapse", "tallies")
 
-    def __init__(self, call: Call, synapse: Synapse | None = None) -> None:
+    def __init__(
+        self, call: Call, synapse: Synapse | None = None, tallies: Mapping[str, int] | None = None
+    ) -> None:
         super().__init__(call.inputs)
         self.schema = call.schema
         self.synapse = synapse
+        self.tallies = tallies or {}
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):

@@ -176,7 +176,7 @@ BAD_FILES = {
     ),
     "JSON, but not a jitcount report": lambda: b"[1]",
     "not a jitcount report": lambda: b'{"model_type": "llama"}',
-    "newer format version 2": lambda: edited(lambda d: d.update(version=2, ops=None)),
+    "newer format version 99": lambda: edited(lambda d: d.update(version=99, ops=None)),
     r"wrong type.*\$.ops\[0\].scope": lambda: edited(lambda d: d["ops"][0].update(scope="1")),
     "dangling reference to call": lambda: edited(lambda d: d["ops"][0].update(call=999)),
     "dangling reference to its parent": lambda: edited(lambda d: d["modules"][1].update(parent=1)),

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 import jitcount
-from jitcount.saved import version1, versions
+from jitcount.saved import files, version2, versions
 
 # write.py there shows the models. Most are Linear(4, 6), ReLU, Linear(6, 2) on five rows.
 VERSION_1 = Path(__file__).parent / "data/version-1"
@@ -96,10 +96,10 @@ def test_an_incomplete_run():
 
 
 def test_an_old_file_passes_through_each_migration(monkeypatch, tmp_path):
-    class Version2(version1.Document):
+    class Version3(version2.Document):
         history: tuple[str, ...] = ()
 
-    class Version3(Version2):
+    class Version4(Version3):
         pass
 
     def upgrade_to(kind):
@@ -113,14 +113,48 @@ def test_an_old_file_passes_through_each_migration(monkeypatch, tmp_path):
     def notes_of(path):
         return json.loads(jitcount.load(path).report().to_json())["notes"]
 
-    for number, kind in ((2, Version2), (3, Version3)):
+    for number, kind in ((3, Version3), (4, Version4)):
         monkeypatch.setitem(versions.VERSIONS, number, versions.Version(kind, upgrade_to(kind)))
-    assert notes_of(VERSION_1 / "jit.json") == ["Version2", "Version3"]
+    assert notes_of(VERSION_1 / "jit.json") == ["Version3", "Version4"]
 
-    # Each version is read by its own structs: the second has a field that the first refuses.
+    # Each version is read by its own structs: the third has a field that the first refuses.
     document = json.loads((VERSION_1 / "jit.json").read_text())
-    (tmp_path / "2.json").write_text(json.dumps({**document, "version": 2, "history": []}))
-    assert notes_of(tmp_path / "2.json") == ["Version3"]
+    (tmp_path / "3.json").write_text(json.dumps({**document, "version": 3, "history": []}))
+    assert notes_of(tmp_path / "3.json") == ["Version4"]
     (tmp_path / "1.json").write_text(json.dumps({**document, "history": []}))
     with pytest.raises(jitcount.JitcountError, match="history"):
         jitcount.load(tmp_path / "1.json")
+
+
+@pytest.mark.parametrize(("field", "value"), [("tallies", {"selected": 3}), ("precision", "tf32")])
+def test_a_new_field_makes_a_file_of_version_2(field, value, tmp_path):
+    graph, settings, _ = files.load(VERSION_1 / "jit.json")
+    assert all(getattr(kernel, field) is None for kernel in graph.kernels)
+    setattr(graph.kernels[1], field, value)
+    files.save(tmp_path / "2.json", graph, settings)
+    document = json.loads((tmp_path / "2.json").read_text())
+    assert document["version"] == 2
+    loaded = files.load(tmp_path / "2.json").graph
+    assert [getattr(kernel, field) for kernel in loaded.kernels[:3]] == [None, value, None]
+
+    (tmp_path / "1.json").write_text(json.dumps({**document, "version": 1}))
+    with pytest.raises(jitcount.JitcountError, match=field):
+        jitcount.load(tmp_path / "1.json")
+
+
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [
+        ({"tallies": {"selected": -1}}, "tallies"),
+        ({"tallies": {"selected": 0.5}}, "tallies"),
+        ({"precision": "int3"}, "precision"),
+        ({"tallies": {"selected": 1}}, "is no kernel"),
+    ],
+)
+def test_damaged_fields_of_version_2(fields, problem, tmp_path):
+    document = json.loads((VERSION_1 / "jit.json").read_text())
+    document["version"] = 2
+    document["ops"][0].update(fields)  # the traced `linear`
+    (tmp_path / "2.json").write_text(json.dumps(document))
+    with pytest.raises(jitcount.JitcountError, match=problem):
+        jitcount.load(tmp_path / "2.json")

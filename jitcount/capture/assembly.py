@@ -25,6 +25,7 @@ from jitcount.capture.kernels.phases import Phases
 from jitcount.capture.kernels.protocols import Executor, Kernel, Listener, RunForReal
 from jitcount.capture.kernels.readers import Readers
 from jitcount.capture.kernels.scopes import Scopes
+from jitcount.capture.kernels.tallies import Tallies
 from jitcount.capture.kernels.unseen import UnseenWork
 from jitcount.capture.ops.functions import FunctionRecorder
 from jitcount.capture.ops.tracer import Tracer
@@ -104,6 +105,7 @@ class Capture:
         self._phases = Phases(scopes, storages, is_bounded=options.totals_only)
         self._log = OpLog()
         self.readers = Readers(scopes, storages, unseen, executor, pause)
+        self.tallies = Tallies(storages, self._log, self.readers)
         self._tracer = (
             Tracer(scopes, tree.objects, list(subject.tensors)) if options.level == "traced" else None
         )
@@ -115,6 +117,7 @@ class Capture:
             self._phases,
             self._log,
             self.readers,
+            self.tallies,
             self._weightless,
             self._tracer,
         ]
@@ -257,6 +260,7 @@ class Capture:
             notes.append(_OLDER_NODES_NOTE)
         if self._storages.has_meta_tensors and self._weightless is None:
             notes.append(_META_NOTE)
+        notes += self.tallies.notes()
         gaps = sorted(self._module_calls.gaps)
         if failed:
             gaps.append("the recorded block ended with an exception")

@@ -173,7 +173,11 @@ class Session:
             self._remember_inputs(capture)
         read_values = capture.readers.read_values or options.activity is not None
         is_random = drew_outside_torch or (capture.readers.drew_random and read_values)
-        return Captured(capture.graph(), read_values, repeatable=not is_random)
+        return Captured(
+            capture.graph(),
+            read_values=read_values or capture.tallies.read_values,
+            repeatable=not is_random and not capture.tallies.read_random,
+        )
 
     def _subject(self, job: Job, snapshots: list[Snapshot], inputs: list[Tensor]) -> Subject:
         stand_ins = replace_meta_tensors(snapshots[-1])

@@ -75,10 +75,12 @@ class Pricer:
                 yield from self._price(op.children, name, function)
 
     def _price_kernel(self, kernel: Op, operator: str, function: str) -> Entry:
-        # Activity differs between calls on equal shapes, so a contraction is priced each time.
-        if kernel.synapse is not None or kernel.call not in self._by_call:
-            self._by_call[kernel.call] = self._run_rule(kernel)
-        count = self._by_call[kernel.call]
+        if kernel.synapse is not None or kernel.tallies is not None:
+            count = self._run_rule(kernel)  # activity and tallies differ between calls on equal shapes
+        elif kernel.call in self._by_call:
+            count = self._by_call[kernel.call]
+        else:
+            count = self._by_call[kernel.call] = self._run_rule(kernel)
         if count is None:
             # Unseen work has no name of its own, but the user can set a handle on the function around it.
             culprit = function if function and kernel.name == UNSEEN_KERNEL else kernel.name
@@ -92,7 +94,7 @@ class Pricer:
         if rule is None:
             return None
         try:
-            return rule(Inputs(kernel.call, kernel.synapse), kernel.call.outputs)
+            return rule(Inputs(kernel.call, kernel.synapse, kernel.tallies), kernel.call.outputs)
         except Exception as error:
             # The user still gets the other counts, with this op as a gap.
             warn(f"jitcount's {self._metric.name} rule for {kernel.name} raised {error!r}", BrokenRuleWarning)
@@ -120,7 +122,7 @@ def call_handle(graph: Graph, op: Op, handle: Handle | SavedCounts) -> dict[str,
     title = getattr(handle, "__qualname__", None) or repr(handle)
     where = f"the handle {title} for {op.name} in {module_label(graph.module_of(op).name)}"
     try:
-        result = handle(Inputs(op.call, op.synapse), list(op.call.outputs))
+        result = handle(Inputs(op.call, op.synapse, op.tallies), list(op.call.outputs))
     except Exception as error:
         raise HandleError(f"{where} raised {type(error).__name__}: {error}") from error
 

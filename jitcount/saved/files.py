@@ -78,10 +78,10 @@ def write_atomically(path: PathLike, data: bytes) -> None:
 
 
 def save(path: PathLike, graph: Graph, settings: Settings, cache_key: str | None = None) -> None:
-    """Writes the newest format version, compressed if the name ends in `.gz`."""
+    """Writes the oldest format version that holds the graph, compressed if the name ends in `.gz`."""
     target = as_path(path)
     try:
-        data = msgspec.json.encode(to_document(graph, settings, cache_key), order="deterministic") + b"\n"
+        data = versions.encode(to_document(graph, settings, cache_key)) + b"\n"
     except UnicodeError as error:
         raise FileError(
             f"cannot write {target}: a name or constant is not valid Unicode ({error})"

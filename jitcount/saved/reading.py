@@ -25,7 +25,7 @@ from jitcount.graph import (
     TensorRef,
     Totals,
 )
-from jitcount.saved import version1 as disk
+from jitcount.saved import version2 as disk
 from jitcount.saved.validation import Inconsistent, check_document, check_graph, check_value
 from jitcount.values import Value
 
@@ -94,6 +94,8 @@ def _ops(saved_ops: list[disk.Op], calls: list[Call], storages: list[Storage]) -
             reads=_rows(storages, saved.reads, "storage"),
             offsets=saved.offsets,
             writes=_rows(storages, saved.writes, "storage"),
+            tallies=saved.tallies or None,
+            precision=saved.precision,
         )
         if not saved.kernel:
             op.children = []

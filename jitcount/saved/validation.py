@@ -10,7 +10,7 @@ from jitcount.errors import JitcountError
 from jitcount.graph import Call, Graph, Inputs, Op, Synapse, walk
 from jitcount.handles import all_metrics
 from jitcount.handles.crossbar import map_layer
-from jitcount.saved.version1 import Document
+from jitcount.saved.version2 import Document
 from jitcount.values import Value
 
 MAX_DEPTH = 200  # of the module tree, and of ops within ops
@@ -92,6 +92,7 @@ def _amounts(document: Document) -> Iterator[float]:
             for _, counts in rows:
                 yield from counts.values()
     for op in document.ops:
+        yield from op.tallies.values()
         if op.folded is not None:
             yield from op.folded.unsupported.values()
             for counts in op.folded.counts.values():
@@ -120,7 +121,9 @@ def check_graph(graph: Graph, settings: Settings) -> None:
     _check_kernels(graph)
     for op in walk(graph.ops):
         if op.children is not None:
-            _require(op.totals is None and op.synapse is None, f"{op.name} is no kernel")
+            _require(
+                op.totals is None and op.synapse is None and op.tallies is None, f"{op.name} is no kernel"
+            )
     for call in graph.module_calls:
         exist = call.start <= call.stop <= len(graph.kernels)
         _require(exist, "a module call has a dangling reference to a kernel")

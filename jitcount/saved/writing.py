@@ -23,7 +23,7 @@ from jitcount.graph import (
     TensorRef,
     walk,
 )
-from jitcount.saved import version1 as disk
+from jitcount.saved import version2 as disk
 from jitcount.saved.versions import FORMAT, newest_number
 from jitcount.values import Value
 
@@ -97,7 +97,10 @@ class _SharedTables:
             reads=self.storages.indices(op.reads),
             offsets=list(op.offsets),
             writes=self.storages.indices(op.writes),
+            precision=op.precision,
         )
+        if op.tallies:
+            saved.tallies = dict(op.tallies)
         if op.synapse is not None:
             saved.synapse = _synapse(op.synapse)
         if op.totals is not None:

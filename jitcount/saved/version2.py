@@ -1,0 +1,46 @@
+"""Version 2 of the file format: version 1, and what a capture saw beside shapes.
+
+It is not released, so it may grow. To add a field, subclass the struct of version 1 that is to hold it, and
+name the subclass in its owner. Give it a default that is left out of the JSON (`UNSET`, where the struct
+lacks `omit_defaults`), and put it in an object, never in an array. Then a graph that does not use it is
+still written as version 1, and `from_version1` needs no change.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import msgspec
+from msgspec import field
+
+from jitcount.saved import version1
+from jitcount.saved.version1 import Activity as Activity
+from jitcount.saved.version1 import Call as Call
+from jitcount.saved.version1 import Counts as Counts
+from jitcount.saved.version1 import Folded as Folded
+from jitcount.saved.version1 import Index as Index
+from jitcount.saved.version1 import Module as Module
+from jitcount.saved.version1 import ModuleCall as ModuleCall
+from jitcount.saved.version1 import Run as Run
+from jitcount.saved.version1 import Schema as Schema
+from jitcount.saved.version1 import Scope as Scope
+from jitcount.saved.version1 import Settings as Settings
+from jitcount.saved.version1 import Spikes as Spikes
+from jitcount.saved.version1 import Storage as Storage
+from jitcount.saved.version1 import Synapse as Synapse
+from jitcount.saved.version1 import TensorRef as TensorRef
+from jitcount.saved.version1 import Value as Value
+
+
+class Op(version1.Op):
+    tallies: dict[str, Index] = field(default_factory=dict)
+    precision: Literal["float32", "tf32", "bfloat16"] | None = None
+
+
+class Document(version1.Document):
+    ops: list[Op]  # type: ignore[assignment]
+
+
+def from_version1(document: version1.Document) -> Document:
+    """Every new field takes its default."""
+    return msgspec.convert(document, Document, from_attributes=True)
