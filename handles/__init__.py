@@ -21,6 +21,7 @@ from jitcount.handles import (  # noqa: F401
     embeddings,
     fourier,
     interpolation,
+    linear_algebra,
     losses,
     neurons,
     norms,

@@ -24,6 +24,7 @@ class Contraction(NamedTuple):
     macs: int
     activations: int  # the elements that its products make
     other_flops: int = 0  # bias, softmax, gates and whatever else the kernel fuses
+    scalings: int = 0  # products and quotients that join no sum; they cost more than a sum if complex
 
 
 CONTRACTIONS: RuleTable[Callable[[Inputs, Outputs], Contraction | None]] = RuleTable()

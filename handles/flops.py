@@ -16,7 +16,7 @@ from jitcount.handles.registry import Metric, Outputs, Rule, zero
 
 def _contraction_flops(inputs: Inputs, outputs: Outputs) -> int | None:
     size = contraction_size(inputs, outputs)
-    return None if size is None else 2 * size.macs + size.other_flops
+    return None if size is None else 2 * size.macs + size.other_flops + size.scalings
 
 
 @cache

@@ -118,10 +118,10 @@ def test_a_diff_marks_the_side_that_is_incomplete():
 
 
 def test_the_gaps_of_all_batches_add_up():
-    model = op(lambda x: mystery(x) if len(x) == 1 else torch.linalg.qr(x))
+    model = op(lambda x: mystery(x) if len(x) == 1 else torch.linalg.svd(x))
     batches = [torch.rand(1, 4), torch.rand(2, 4), torch.rand(1, 4)]
     (warning,) = jitcount.evaluate(model, batches, metrics="flops", progress=False).warnings
-    assert "mystery (2 calls in" in warning and "linalg_qr (1 call in" in warning
+    assert "mystery (2 calls in" in warning and "linalg_svd (1 call in" in warning
 
 
 def test_one_sentence_names_each_op_and_where_it_ran():

@@ -180,5 +180,4 @@ CASES += [
     plain(call("_fft_c2r", torch.fft.rfft(X), [1], 0, COLUMNS), round(ROWS * 2.5 * COLUMNS * log2(COLUMNS))),
     # Its FLOPs depend on data, but it is known to contract nothing.
     Case(call("histogram", X, 3), macs=0, flops=UNSUPPORTED),
-    Case(call("linalg_qr", X), macs=UNSUPPORTED, flops=UNSUPPORTED),
 ]

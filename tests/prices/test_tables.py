@@ -29,7 +29,9 @@ METRICS_BY_TABLE = {
 }
 
 # Operators that only one supported release of torch has, with that release: {"aten::name": "2.14"}.
-ONLY_IN = {}
+ONLY_IN = {"aten::cholesky": "2.13"}
+RELEASE = ".".join(torch.__version__.split(".")[:2])
+ABSENT = {name for name, release in ONLY_IN.items() if release != RELEASE}
 
 
 def globals_of_handles():
@@ -69,7 +71,7 @@ def test_every_rule_has_a_priced_case(table):
         for case in CASES
         if all(case.expected.get(metric) is not UNSUPPORTED for metric in METRICS_BY_TABLE[table])
     }
-    assert sorted(set(TABLES[table]) - priced) == []
+    assert sorted(set(TABLES[table]) - priced - ABSENT) == []
 
 
 def test_every_table_is_found():
@@ -77,10 +79,9 @@ def test_every_table_is_found():
 
 
 def test_names_of_torch_exist():
-    release = ".".join(torch.__version__.split(".")[:2])
     names = {name for name in listed_names() if namespace_of(name) not in LIBRARIES}
     missing = {name for name in names if not is_spikingjelly(name) and not exists(name)}
-    assert missing == {name for name, only_release in ONLY_IN.items() if only_release != release}
+    assert missing == ABSENT
 
 
 @pytest.mark.peers

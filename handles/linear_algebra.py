@@ -1,0 +1,237 @@
+"""Factorisations and solves, at the operations of the textbook algorithms (Golub and Van Loan).
+
+Libraries work in blocks, which reorders these operations. The search for pivots is not counted. Methods that
+iterate until they converge, as those for eigenvalues and singular values do, have no rule.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+from jitcount.graph import Inputs
+from jitcount.handles.contractions import CONTRACTIONS, Contraction
+from jitcount.handles.registry import Outputs, given
+from jitcount.values import Value
+
+
+class _Work(NamedTuple):
+    """Of one step of an algorithm, on one matrix."""
+
+    macs: int
+    scalings: int = 0  # divisions, roots, and products that join no sum
+
+
+def _for_each_matrix(result: Value, batch: tuple[int, ...], *steps: _Work) -> Contraction:
+    matrices = prod(batch)
+    return Contraction(
+        macs=matrices * sum(step.macs for step in steps),
+        activations=result.numel,
+        scalings=matrices * sum(step.scalings for step in steps),
+    )
+
+
+def _in_place_of(matrices: Value, *steps: _Work) -> Contraction:
+    """These steps for each of a batch of matrices, whose result has their size."""
+    return _for_each_matrix(matrices, matrices.dims[:-2], *steps)
+
+
+# Substitution
+
+_UNIT, _GENERAL = True, False  # the diagonal of a triangular factor
+
+
+def _substitution(order: int, columns: int, has_unit_diagonal: bool = False) -> _Work:
+    """One triangular system, with several right-hand sides."""
+    off_diagonal = order * (order - 1) // 2
+    divisions = 0 if has_unit_diagonal else order
+    return _Work(columns * off_diagonal, columns * divisions)
+
+
+def _triangular_inversion(order: int, has_unit_diagonal: bool = False) -> _Work:
+    """Substitution for each column of the identity, from its 1 onwards."""
+    divisions = 0 if has_unit_diagonal else order * (order + 1) // 2
+    return _Work((order**3 - order) // 6, divisions)
+
+
+def _solution(matrix: Value, solution: Value, *unit_diagonals: bool) -> Contraction:
+    """A substitution for each triangular factor. The solution's size holds the batch, from either side."""
+    order = matrix.dims[-1]
+    columns = solution.numel // max(order, 1)
+    steps = [_substitution(order, columns, has_unit_diagonal) for has_unit_diagonal in unit_diagonals]
+    return _for_each_matrix(solution, (), *steps)
+
+
+def _triangular_solve(inputs: Inputs, outputs: Outputs, matrix: str) -> Contraction | None:
+    if inputs[matrix].stored is not None:
+        return None  # which of the stored elements lie in the triangle is data
+    return _solution(inputs[matrix], outputs[0], inputs["unitriangular"].value)
+
+
+CONTRACTIONS.add("linalg_solve_triangular", partial(_triangular_solve, matrix="self"))
+CONTRACTIONS.add("triangular_solve", partial(_triangular_solve, matrix="A"))
+
+
+@CONTRACTIONS.register("linalg_lu_solve linalg_ldl_solve")
+def _solve_with_lu(inputs: Inputs, outputs: Outputs) -> Contraction:
+    """L has a unit diagonal. LDL is LU with the diagonal of U set apart."""
+    return _solution(inputs[0], outputs[0], _UNIT, _GENERAL)
+
+
+@CONTRACTIONS.register("cholesky_solve _cholesky_solve_helper")
+def _solve_with_cholesky(inputs: Inputs, outputs: Outputs) -> Contraction:
+    return _solution(inputs[1], outputs[0], _GENERAL, _GENERAL)
+
+
+# Elimination
+
+
+def _elimination(rows: int, columns: int) -> _Work:
+    """Each pivot divides the column below it, and updates the block below and to the right."""
+    pivots = range(1, min(rows, columns) + 1)
+    return _Work(
+        macs=sum((rows - pivot) * (columns - pivot) for pivot in pivots),
+        scalings=sum(rows - pivot for pivot in pivots),
+    )
+
+
+def _symmetric_elimination(order: int) -> _Work:
+    """As `_elimination`, on one triangle."""
+    return _Work((order**3 - order) // 6, order * (order - 1) // 2)
+
+
+@CONTRACTIONS.register("linalg_lu_factor_ex linalg_lu")
+def _lu(inputs: Inputs, outputs: Outputs) -> Contraction:
+    rows, columns = inputs[0].dims[-2:]
+    return _in_place_of(inputs[0], _elimination(rows, columns))
+
+
+@CONTRACTIONS.register("linalg_ldl_factor_ex")
+def _ldl(inputs: Inputs, outputs: Outputs) -> Contraction:
+    return _in_place_of(inputs[0], _symmetric_elimination(inputs[0].dims[-1]))
+
+
+@CONTRACTIONS.register("linalg_cholesky_ex cholesky")
+def _cholesky(inputs: Inputs, outputs: Outputs) -> Contraction:
+    order = inputs[0].dims[-1]
+    roots = _Work(macs=0, scalings=order)
+    return _in_place_of(inputs[0], _symmetric_elimination(order), roots)
+
+
+@CONTRACTIONS.register("_linalg_solve_ex")
+def _solve(inputs: Inputs, outputs: Outputs) -> Contraction:
+    """A matrix that is broadcast over a batch of right-hand sides is factorised once."""
+    matrices = inputs["A"]
+    order = matrices.dims[-1]
+    factorisation = _in_place_of(matrices, _elimination(order, order))
+    solution = _solution(matrices, outputs[0], _UNIT, _GENERAL)
+    return Contraction(
+        macs=factorisation.macs + solution.macs,
+        activations=solution.activations,
+        scalings=factorisation.scalings + solution.scalings,
+    )
+
+
+@CONTRACTIONS.register("linalg_inv_ex")
+def _inverse(inputs: Inputs, outputs: Outputs) -> Contraction:
+    order = inputs[0].dims[-1]
+    lower = _triangular_inversion(order, has_unit_diagonal=True)
+    upper = _substitution(order, columns=order)
+    return _in_place_of(inputs[0], _elimination(order, order), lower, upper)
+
+
+@CONTRACTIONS.register("cholesky_inverse")
+def _inverse_from_cholesky(inputs: Inputs, outputs: Outputs) -> Contraction:
+    """The factor's inverse, and one triangle of the product of that with its transpose."""
+    order = inputs[0].dims[-1]
+    product = _Work(order * (order + 1) * (order + 2) // 6)
+    return _in_place_of(inputs[0], _triangular_inversion(order), product)
+
+
+def _determinant(inputs: Inputs, outputs: Outputs, per_pivot: int) -> Contraction:
+    order = inputs[0].dims[-1]
+    diagonal = _Work(macs=0, scalings=order * per_pivot)
+    return _in_place_of(inputs[0], _elimination(order, order), diagonal)
+
+
+CONTRACTIONS.add("_linalg_det", partial(_determinant, per_pivot=1))
+# A sign and a product; a magnitude, a logarithm and a sum.
+CONTRACTIONS.add("_linalg_slogdet", partial(_determinant, per_pivot=5))
+
+
+# Householder reflections. Each is one element shorter than the one before.
+
+
+def _reflection(length: int, columns: int) -> _Work:
+    """Each column is projected on the reflector, and that multiple of the reflector is taken from it."""
+    return _Work(2 * length * columns, columns)
+
+
+def _triangularisation(rows: int, columns: int) -> list[_Work]:
+    steps = []
+    for done in range(min(rows, columns)):
+        length = rows - done
+        norm_and_scale = _Work(length, length)
+        steps += [norm_and_scale, _reflection(length, columns - done - 1)]
+    return steps
+
+
+def _accumulation(rows: int, columns: int, reflectors: int) -> list[_Work]:
+    """Q from its reflectors. Last to first, each meets only the block that is no longer the identity's."""
+    return [_reflection(rows - done, columns - done) for done in range(reflectors)]
+
+
+def _application(rows: int, columns: int, reflectors: int) -> list[_Work]:
+    """Q times a full matrix."""
+    return [_reflection(rows - done, columns) for done in range(reflectors)]
+
+
+@CONTRACTIONS.register("geqrf linalg_qr")
+def _qr(inputs: Inputs, outputs: Outputs) -> Contraction:
+    rows, columns = inputs[0].dims[-2:]
+    reflectors = min(rows, columns)
+    steps = _triangularisation(rows, columns)
+    mode = inputs.get("mode").value
+    if mode == "reduced":
+        steps += _accumulation(rows, reflectors, reflectors)
+    elif mode == "complete":
+        steps += _accumulation(rows, rows, reflectors)
+    return _in_place_of(inputs[0], *steps)
+
+
+@CONTRACTIONS.register("linalg_householder_product")
+def _householder_product(inputs: Inputs, outputs: Outputs) -> Contraction:
+    rows, columns = inputs[0].dims[-2:]
+    return _in_place_of(inputs[0], *_accumulation(rows, columns, inputs["tau"].dims[-1]))
+
+
+@CONTRACTIONS.register("ormqr")
+def _multiply_by_q(inputs: Inputs, outputs: Outputs) -> Contraction:
+    reflectors = inputs["input2"].dims[-1]
+    rows, columns = outputs[0].dims[-2:]
+    if not inputs["left"].value:
+        rows, columns = columns, rows
+    return _in_place_of(outputs[0], *_application(rows, columns, reflectors))
+
+
+@CONTRACTIONS.register("linalg_lstsq")
+def _least_squares(inputs: Inputs, outputs: Outputs) -> Contraction | None:
+    """By QR, of the transpose if the matrix is wide. That is the driver `gels`, which alone finds no rank."""
+    solution, residuals, rank, _ = outputs
+    if given(rank):
+        return None  # the work of the other drivers depends on it
+    *batch, rows, columns = inputs[0].dims
+    longer, shorter = max(rows, columns), min(rows, columns)
+    is_vector = len(solution.dims) < len(inputs[0].dims)
+    right_sides = 1
+    if not is_vector:
+        *batch, _, right_sides = solution.dims
+    steps = [
+        *_triangularisation(longer, shorter),
+        *_application(longer, right_sides, shorter),
+        _substitution(shorter, right_sides),
+    ]
+    if given(residuals):
+        steps.append(_Work((rows - columns) * right_sides))
+    return _for_each_matrix(solution, tuple(batch), *steps)
