@@ -19,19 +19,39 @@ HEADS_FIRST = """
 """
 
 
+# Tensors that say where each sequence lies, how much of a cache is filled, or which pages hold it.
+_LENGTHS = ("cum_seq_q", "cum_seq_k", "cu_seqlens_q", "cu_seqlens_k", "seqused_k", "seqlen_k", "block_table")
+
+
+def _has_window(inputs: Inputs, queries: int, keys: int) -> bool:
+    """Whether a sliding window hides more than a causal mask would. None or less than 0 is no limit."""
+    left, right = inputs.get("window_size_left").value, inputs.get("window_size_right").value
+    width = inputs.get("window_size").value
+    limits_left = left is not None and 0 <= left < keys - 1
+    limits_right = right is not None and 0 < right < queries - 1
+    limits_width = width is not None and 0 < width < keys
+    return limits_left or limits_right or limits_width
+
+
 def _score_count(inputs: Inputs, token_dim: int) -> int | None:
-    """Entries of the score matrix, or None where the sequence lengths are data."""
+    """Entries of the score matrix, or None where the operands' shapes do not tell which are computed."""
     query, key = inputs["query"], inputs["key"]
-    if query.stored is not None or given(inputs.get("cum_seq_q", "cu_seqlens_q")):
+    is_ragged = query.stored is not None or key.stored is not None
+    if is_ragged or any(given(inputs.get(name)) for name in _LENGTHS):
+        return None
+    keys = key.dims[token_dim]
+    if _has_window(inputs, query.dims[token_dim], keys):
         return None
     queries = prod(query.dims[:-1])  # of all heads and sequences
-    return queries * key.dims[token_dim]
+    return queries * keys
 
 
 def _flops_per_score(inputs: Inputs) -> int:
     flops = 1 + SOFTMAX  # 1: the scale
     if given(inputs.get("attn_mask", "attn_bias", "bias", "mask")):
         flops += 1
+    if given(inputs.get("alibi_slopes")):
+        flops += 2  # a slope times a distance, added
     return flops
 
 
@@ -40,9 +60,10 @@ def _attention(inputs: Inputs, outputs: Outputs, token_dim: int) -> Contraction 
     if scores is None:
         return None
     query_width, value_width = inputs["query"].dims[-1], inputs["value"].dims[-1]
+    weighted_values = prod(inputs["query"].dims[:-1]) * value_width
     return Contraction(
         macs=scores * (query_width + value_width),
-        activations=scores + outputs[0].numel,
+        activations=scores + weighted_values,
         other_flops=scores * _flops_per_score(inputs),
     )
 
@@ -67,12 +88,16 @@ CONTRACTIONS.add(
     """
     _scaled_dot_product_flash_attention_for_cpu_backward _scaled_dot_product_flash_attention_backward
     _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward
+    higher_order::flex_attention_backward
     _scaled_dot_product_fused_attention_overrideable_backward _cudnn_attention_backward
     """,
     partial(_attention_backward, token_dim=-2),
 )
 # These take (batch, tokens, heads, width).
-CONTRACTIONS.add("_flash_attention_forward _efficient_attention_forward", partial(_attention, token_dim=1))
+CONTRACTIONS.add(
+    "_flash_attention_forward _flash_attention_forward_no_dropout_inplace _efficient_attention_forward",
+    partial(_attention, token_dim=1),
+)
 CONTRACTIONS.add(
     "_flash_attention_backward _efficient_attention_backward", partial(_attention_backward, token_dim=1)
 )

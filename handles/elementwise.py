@@ -7,19 +7,29 @@ from functools import partial
 from jitcount.graph import Inputs, Schema
 from jitcount.handles.arithmetic import ARITHMETIC, is_integral, per_input, per_output
 from jitcount.handles.registry import Outputs, family, names
+from jitcount.handles.tags import is_known_as
 
 # The elementwise kernels that have a rule by name. torch tags only some of them as pointwise.
 _NAMED: set[str] = set()
+_SUMS = names("add sub")
 
 
 def is_elementwise(schema: Schema) -> bool:
-    return "pointwise" in schema.tags or family(schema.name) in _NAMED
+    return is_known_as(schema, "pointwise") or family(schema.name) in _NAMED
 
 
 def _has_scale(inputs: Inputs, arguments: tuple[str, ...]) -> bool:
     """Whether one of these arguments is a factor other than 1. A list or tensor of factors always is."""
     scale = inputs.get(*arguments)
     return scale.kind != "constant" or scale.value not in (None, 1)
+
+
+def elements_computed(inputs: Inputs, outputs: Outputs) -> int:
+    """Those of the result, except that a sparse tensor is added to a dense one only where it stores any."""
+    result = outputs[0]
+    if family(inputs.schema.name) in _SUMS and result.stored is None and inputs[1].stored is not None:
+        return inputs[1].numel
+    return result.numel
 
 
 def elementwise_flops(inputs: Inputs, outputs: Outputs, flops: int = 1, scale: tuple[str, ...] = ()) -> int:
@@ -31,7 +41,7 @@ def elementwise_flops(inputs: Inputs, outputs: Outputs, flops: int = 1, scale: t
         return 0
     if scale and _has_scale(inputs, scale):
         flops += 1
-    return outputs[0].numel * flops
+    return elements_computed(inputs, outputs) * flops
 
 
 def _add(operators: str, flops: int, scale: tuple[str, ...] = ()) -> None:
@@ -42,9 +52,42 @@ def _add(operators: str, flops: int, scale: tuple[str, ...] = ()) -> None:
 _add("add sub rsub", 1, scale=("alpha",))
 _add("addcmul addcdiv", 2, scale=("value",))
 _add("_add_relu", 2, scale=("alpha",))
-_add("hardswish _prelu_kernel log_sigmoid_forward rrelu_with_noise polar", 1)
+_add("hardswish _prelu_kernel log_sigmoid_forward rrelu_with_noise", 1)
+_add("polar", 4)  # a cosine and a sine, each times the magnitude
 _add("xlogy floor_divide native_dropout native_dropout_backward _masked_scale", 2)
+_add("special_xlog1py special_entr", 2)
 _add("lerp", 3)
+_add("logaddexp logaddexp2", 4)
+
+
+@ARITHMETIC.register("div")
+def _divide(inputs: Inputs, outputs: Outputs) -> int:
+    rounds = inputs.get("rounding_mode").value is not None
+    return elementwise_flops(inputs, outputs, flops=2 if rounds else 1)
+
+
+@ARITHMETIC.register("mvlgamma")
+def _multivariate_log_gamma(inputs: Inputs, outputs: Outputs) -> int:
+    """A shift, a log-gamma and a sum for each of `p` dimensions."""
+    return outputs[0].numel * 3 * inputs["p"].value
+
+
+@ARITHMETIC.register(
+    """
+    special_chebyshev_polynomial_t special_chebyshev_polynomial_u special_chebyshev_polynomial_v
+    special_chebyshev_polynomial_w special_shifted_chebyshev_polynomial_t
+    special_shifted_chebyshev_polynomial_u special_shifted_chebyshev_polynomial_v
+    special_shifted_chebyshev_polynomial_w special_hermite_polynomial_h special_hermite_polynomial_he
+    special_laguerre_polynomial_l special_legendre_polynomial_p
+    """
+)
+def _polynomial(inputs: Inputs, outputs: Outputs) -> int | None:
+    """A product and a sum for each degree, as by Horner's rule."""
+    degree = inputs["n"]
+    if degree.kind != "constant":
+        return None  # the degrees are data
+    return outputs[0].numel * 2 * max(int(degree.value), 0)
+
 
 # Backward of activations. ReLU's is tagged pointwise, and so costs 1.
 _add("hardtanh_backward hardshrink_backward softshrink_backward rrelu_with_noise_backward", 1)

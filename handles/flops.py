@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 
 from jitcount.display.text import Unit
 from jitcount.graph import Inputs, Schema
 from jitcount.handles.arithmetic import ARITHMETIC
+from jitcount.handles.complex_numbers import complex_contraction_flops, complex_flops, is_complex
 from jitcount.handles.contractions import CONTRACTIONS, contraction_size
 from jitcount.handles.elementwise import elementwise_flops
 from jitcount.handles.ignored import only_moves
 from jitcount.handles.reductions import reduction_flops
 from jitcount.handles.registry import Metric, Outputs, Rule, zero
+from jitcount.handles.tags import is_known_as
 
 
 def _contraction_flops(inputs: Inputs, outputs: Outputs) -> int | None:
     size = contraction_size(inputs, outputs)
-    return None if size is None else 2 * size.macs + size.other_flops + size.scalings
+    if size is None:
+        return None
+    if is_complex(*inputs, *outputs):
+        return complex_contraction_flops(inputs, size)
+    return 2 * size.macs + size.other_flops + size.scalings
+
+
+def _plain_flops(inputs: Inputs, outputs: Outputs, rule: Rule) -> int | None:
+    if is_complex(*inputs, *outputs):
+        return complex_flops(inputs, outputs, rule)
+    return rule(inputs, outputs)
 
 
 @cache
@@ -26,15 +38,21 @@ def find_plain(schema: Schema) -> Rule | None:
         return zero
     if rule := ARITHMETIC.get(schema):
         return rule
-    if "pointwise" in schema.tags:
+    if is_known_as(schema, "pointwise"):
         return elementwise_flops
-    if "reduction" in schema.tags:
+    if is_known_as(schema, "reduction"):
         return reduction_flops
     return None
 
 
+@cache
 def find(schema: Schema) -> Rule | None:
-    return _contraction_flops if CONTRACTIONS.get(schema) else find_plain(schema)
+    if CONTRACTIONS.get(schema):
+        return _contraction_flops
+    rule = find_plain(schema)
+    if rule is None or rule is zero:
+        return rule
+    return partial(_plain_flops, rule=rule)
 
 
 FLOPS = Metric("flops", "FLOPs", Unit("FLOPs", takes_prefix=True), find, is_default=True)

@@ -2,8 +2,9 @@
 
 from jitcount.graph import Schema
 from jitcount.handles.registry import family, names
+from jitcount.handles.tags import is_known_as
 
-# Views and bookkeeping: free under every metric. So is any kernel whose schema says it is a view.
+# Views and bookkeeping: free under every metric, as are the other views that `costs_nothing` finds.
 IGNORED_OPS = names(
     """
     alias as_strided detach diagonal expand lift_fresh permute select slice split split_with_sizes squeeze t
@@ -68,6 +69,7 @@ MOVEMENT = (
         _nested_tensor_from_tensor_list _jagged_to_padded_dense_forward _padded_dense_to_jagged_forward
         _to_dense _to_sparse _to_sparse_csr _to_sparse_csc _coalesce to_mkldnn _cudnn_rnn_flatten_weight
         int_repr _make_per_tensor_quantized_tensor _make_per_channel_quantized_tensor
+        prims::convert_element_type prims::bitwise_not
         quantized::cat quantized::dropout c10d::broadcast c10d::allgather c10d::_allgather_base
         sj_spike_compress::cpu_forward sj_spike_compress::cpu_unpack
         """
@@ -75,6 +77,11 @@ MOVEMENT = (
 )
 
 
+def costs_nothing(schema: Schema) -> bool:
+    """Whether a kernel is free under every metric. A custom op that returns a view may compute as well."""
+    return is_known_as(schema, "view") or schema.name in IGNORED_OPS
+
+
 def only_moves(schema: Schema) -> bool:
     """Whether a kernel has memory traffic but no FLOPs."""
-    return family(schema.name) in MOVEMENT or "view_copy" in schema.tags
+    return family(schema.name) in MOVEMENT or is_known_as(schema, "view_copy")

@@ -7,9 +7,16 @@ from functools import partial
 from math import prod
 
 from jitcount.graph import Inputs
+from jitcount.handles.complex_numbers import is_complex
 from jitcount.handles.contractions import CONTRACTIONS, Contraction, epilogue_flops
-from jitcount.handles.registry import Outputs
+from jitcount.handles.registry import Outputs, given
 from jitcount.values import Value
+
+
+def _inner_size(left: Value) -> int:
+    """A packed dtype holds two values an element, along the dimension that is summed over."""
+    values_an_element = 2 if left.dtype_name == "float4_e2m1fn_x2" else 1
+    return left.dims[-1] * values_an_element
 
 
 def _product_macs(left: Value, right: Value, output: Value) -> int:
@@ -20,8 +27,7 @@ def _product_macs(left: Value, right: Value, output: Value) -> int:
     if right.stored is not None:
         rows = left.dims[-2]
         return rows * right.numel
-    inner = left.dims[-1]
-    return output.numel * inner
+    return output.numel * _inner_size(left)
 
 
 @CONTRACTIONS.register("mm bmm mv dot vdot matmul _int_mm _scaled_mm _scaled_mm_v2 quantized::matmul")
@@ -34,8 +40,10 @@ def _product(inputs: Inputs, outputs: Outputs) -> Contraction | None:
 
 
 @CONTRACTIONS.register("_foreach_mm")
-def _products_of_lists(inputs: Inputs, outputs: Outputs) -> Contraction:
+def _products_of_lists(inputs: Inputs, outputs: Outputs) -> Contraction | None:
     lefts, rights, results = inputs[0], inputs[1], outputs[0]
+    if is_complex(results) and not all(map(is_complex, results.items)):
+        return None  # a MAC would have two prices
     macs = sum(map(_product_macs, lefts.items, rights.items, results.items))
     return Contraction(macs, results.numel)
 
@@ -45,8 +53,7 @@ def _products_of_lists(inputs: Inputs, outputs: Outputs) -> Contraction:
 )
 def _grouped_product(inputs: Inputs, outputs: Outputs) -> Contraction:
     left, right, output = inputs[0], inputs[1], outputs[0]
-    rows, inner = left.dims[-2:]
-    columns = right.dims[-1]
+    rows, inner, columns = left.dims[-2], _inner_size(left), right.dims[-1]
     # Groups split the rows, the columns or the inner dimension, so every triple is met once.
     macs = rows * inner * columns
     if len(left.dims) == len(right.dims) == 3:
@@ -57,25 +64,26 @@ def _grouped_product(inputs: Inputs, outputs: Outputs) -> Contraction:
 # beta * self + alpha * product
 
 
-def _addition_flops(inputs: Inputs) -> int:
-    """FLOPs an output element, beside the product."""
-    beta, alpha = inputs["beta"].value, inputs["alpha"].value
-    flops = 0
-    if beta != 0:
-        flops += 1  # add self
-    if beta not in (0, 1):
-        flops += 1  # scale self
-    if alpha != 1:
-        flops += 1  # scale the product
-    return flops
+def _with_addition(inputs: Inputs, macs: int, elements: int, fused_steps: int = 0) -> Contraction:
+    """A product of this size, with the work that follows it."""
+    beta, alpha = inputs["beta"], inputs["alpha"]
+    steps, factors = fused_steps, []
+    if beta.value != 0:
+        steps += 1  # add self
+    if beta.value not in (0, 1):
+        factors.append(beta)
+    if alpha.value != 1:
+        factors.append(alpha)
+    complex_factors = len(list(filter(is_complex, factors)))
+    steps += len(factors) - complex_factors
+    return Contraction(macs, elements, other_flops=elements * steps, scalings=elements * complex_factors)
 
 
 def _added_product(inputs: Inputs, outputs: Outputs, fused_steps: int = 0) -> Contraction | None:
     left, right, output = inputs[1], inputs[2], outputs[0]
     if left.stored is not None and right.stored is not None:
         return None  # which stored elements meet is data
-    macs = _product_macs(left, right, output)
-    return Contraction(macs, output.numel, output.numel * (_addition_flops(inputs) + fused_steps))
+    return _with_addition(inputs, _product_macs(left, right, output), output.numel, fused_steps)
 
 
 CONTRACTIONS.add("addmm baddbmm addmv _sparse_addmm", _added_product)
@@ -86,13 +94,37 @@ CONTRACTIONS.add("_addmm_activation", partial(_added_product, fused_steps=1))
 def _added_sum_of_products(inputs: Inputs, outputs: Outputs) -> Contraction:
     batch, _, inner = inputs["batch1"].dims
     elements = outputs[0].numel
-    return Contraction(elements * batch * inner, elements, elements * _addition_flops(inputs))
+    return _with_addition(inputs, elements * batch * inner, elements)
 
 
 @CONTRACTIONS.register("addr")
 def _added_outer_product(inputs: Inputs, outputs: Outputs) -> Contraction:
     elements = outputs[0].numel
-    return Contraction(elements, elements, elements * _addition_flops(inputs))
+    return _with_addition(inputs, macs=elements, elements=elements)
+
+
+@CONTRACTIONS.register("_compute_linear_combination")
+def _linear_combination(inputs: Inputs, outputs: Outputs) -> Contraction:
+    terms, elements = inputs["coefficients"].dims[-1], outputs[0].numel
+    return Contraction(elements * terms, elements)
+
+
+# 2:4 sparse weights. They count as dense, as they do where a tensor subclass hides these kernels.
+
+
+@CONTRACTIONS.register("_cslt_sparse_mm _sparse_semi_structured_mm")
+def _semi_structured_product(inputs: Inputs, outputs: Outputs) -> Contraction:
+    inner, elements = inputs.get("dense_B", "mat2").dims[0], outputs[0].numel
+    per_element = epilogue_flops(inputs)
+    if given(inputs.get("alpha")):
+        per_element += 1
+    return Contraction(elements * inner, elements, elements * per_element)
+
+
+@CONTRACTIONS.register("_sparse_semi_structured_addmm")
+def _added_semi_structured_product(inputs: Inputs, outputs: Outputs) -> Contraction:
+    inner, elements = inputs["mat2"].dims[0], outputs[0].numel
+    return _with_addition(inputs, elements * inner, elements)
 
 
 # Linear layers

@@ -21,7 +21,7 @@ ARITHMETIC.add(
     "linalg_vector_norm linalg__powsum norm native_norm aminmax _aminmax", partial(reduction_flops, flops=2)
 )
 ARITHMETIC.add(
-    "var std var_mean std_mean logsumexp logcumsumexp _logcumsumexp dist allclose",
+    "var std var_mean std_mean logsumexp logcumsumexp _logcumsumexp dist allclose prims::var",
     partial(reduction_flops, flops=4),
 )
 

@@ -65,7 +65,11 @@ class RuleTable(Generic[T]):
 
     def get(self, schema: Schema) -> T | None:
         """The kernel's rule, if it has one here."""
-        return self._rules.get(family(schema.name))
+        return self.named(schema.name)
+
+    def named(self, operator: str) -> T | None:
+        """The rule of the operator with this full name, if it has one here."""
+        return self._rules.get(family(operator))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._rules)

@@ -6,6 +6,7 @@ output, and never made from the rules' constants. Sizes differ, so that swapped 
 
 from tests.prices import (
     attention,
+    complex_numbers,
     convolutions,
     elementwise,
     linear_algebra,
@@ -20,6 +21,7 @@ from tests.prices import (
 
 TOPICS = (
     attention,
+    complex_numbers,
     convolutions,
     elementwise,
     linear_algebra,

@@ -170,6 +170,53 @@ CASES += [
     ),
 ]
 
+FLEX_BACKWARD = (
+    "higher_order::flex_attention_backward(Tensor query, Tensor key, Tensor value, Tensor out, "
+    "Tensor logsumexp, Tensor grad_out, Tensor grad_logsumexp) -> (Tensor, Tensor, Tensor)"
+)
+CASES.append(
+    backward_case(
+        built("higher_order::flex_attention_backward", NARROWER, schema=FLEX_BACKWARD, **BY_NAME), NARROW
+    )
+)
+
+
+def flash(**options):
+    return call("_flash_attention_forward", *TOKENS_FIRST, *DENSE, 0.0, False, False, **options)
+
+
+def efficient(**options):
+    return call("_efficient_attention_forward", *TOKENS_FIRST, None, *DENSE, 0.0, 0, **options)
+
+
+def by_name(name, results=(OUT,), **options):
+    return built(name, results, **dict(zip(BY_NAME, TOKENS_FIRST)), **options)
+
+
+USED, PAGES = meta(BATCH, dtype=torch.int32), meta(BATCH, 1, dtype=torch.int32)
+IN_PLACE = "_flash_attention_forward_no_dropout_inplace"
+CASES += [
+    forward_case(by_name(IN_PLACE, [SUMS], out=OUT)),
+    contraction(flash(alibi_slopes=meta(HEADS)), SCORES * 2 * WIDTH, SCORES + OUT.numel(), SCORES * 8),
+    # How much of a cache is filled, and which pages hold it, is data.
+    unsupported(flash(seqused_k=USED)),
+    unsupported(flash(block_table=PAGES)),
+    unsupported(efficient(seqlen_k=USED)),
+    unsupported(by_name(IN_PLACE, [SUMS], seqused_k=USED)),
+    unsupported(by_name("_flash_attention_forward", cum_seq_k=OFFSETS[0])),
+    unsupported(by_name("_efficient_attention_backward", TOKENS_FIRST, cu_seqlens_k=OFFSETS[0])),
+    unsupported(built("_cudnn_attention_forward", [NARROW_OUT], **BY_NAME, cum_seq_k=OFFSETS[0])),
+    # The kernel skips what lies outside a window.
+    unsupported(flash(window_size_left=KEYS - 2)),
+    unsupported(flash(window_size_right=1)),
+    unsupported(efficient(window_size=KEYS - 1)),
+    unsupported(by_name("_flash_attention_backward", TOKENS_FIRST, window_size_left=0)),
+    # These hide no more than a causal mask.
+    forward_case(flash(window_size_left=-1, window_size_right=0)),
+    forward_case(flash(window_size_left=KEYS - 1, window_size_right=QUERIES - 1)),
+    forward_case(efficient(window_size=0)),
+]
+
 TOKENS, MODEL, HIDDEN = 5, HEADS * 4, 17
 DENSE_INPUT = rand(BATCH, TOKENS, MODEL)
 RAGGED_INPUT = torch.nested.nested_tensor([rand(tokens, MODEL) for tokens in (TOKENS, 2, 4)])

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import rand
 
-from tests.prices.case import backward, call, during, indices, meta, plain, quantized
+from tests.prices.case import UNSUPPORTED, Case, backward, call, during, indices, meta, plain, quantized
 
 ROWS, COLUMNS = 3, 14
 N = ROWS * COLUMNS
@@ -26,7 +26,6 @@ CASES = [
     plain(call("lerp", X, X, 0.5), 3 * N),
     plain(call("xlogy", X, X), 2 * N),
     plain(call("floor_divide", X, 2), 2 * N),
-    plain(call("polar", X, X), N),
     plain(call("hardswish", X), N),
     plain(call("log_sigmoid_forward", X), N),
     plain(call("_prelu_kernel", X, ROW), N),
@@ -176,3 +175,26 @@ for name, arguments, flops in [
     ("threshold", (0, 1), 1),
 ]:
     CASES.append(plain(call(f"quantized::{name}", Q, *arguments), flops * N))
+
+# Tagged pointwise, but more than one operation, or none.
+POINTS = torch.rand(3, 5) + 2
+CASES += [
+    plain(call("special_xlog1py", POINTS, POINTS), 2 * POINTS.numel()),
+    plain(call("special_entr", POINTS), 2 * POINTS.numel()),
+    plain(call("logaddexp", POINTS, POINTS), 4 * POINTS.numel()),
+    plain(call("logaddexp2", POINTS, POINTS), 4 * POINTS.numel()),
+    plain(call("div", POINTS, POINTS), POINTS.numel()),
+    plain(call("div", POINTS, POINTS, rounding_mode="floor"), 2 * POINTS.numel()),
+    plain(call("mvlgamma", POINTS, 4), 3 * 4 * POINTS.numel()),
+    plain(call("prims::var", POINTS, [0], 1.0), 4 * POINTS.numel()),
+    plain(call("prims::convert_element_type", POINTS, torch.float64), 0),
+    Case(call("special_legendre_polynomial_p", POINTS, POINTS), macs=0, flops=UNSUPPORTED),
+    # A sparse update, as of an embedding, touches what it stores.
+    plain(call("add_", POINTS.clone(), torch.eye(3, 5).to_sparse(), alpha=-0.1), 2 * 3),
+]
+DEGREE = 7
+for polynomial in [
+    *(f"{kind}_polynomial_{letter}" for kind in ("chebyshev", "shifted_chebyshev") for letter in "tuvw"),
+    *"hermite_polynomial_h hermite_polynomial_he laguerre_polynomial_l legendre_polynomial_p".split(),
+]:
+    CASES.append(plain(call(f"special_{polynomial}.n_scalar", POINTS, DEGREE), 2 * DEGREE * POINTS.numel()))

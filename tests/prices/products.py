@@ -4,6 +4,7 @@ import torch
 from torch import rand
 
 from tests.prices.case import (
+    Case,
     built,
     call,
     contraction,
@@ -30,7 +31,10 @@ CASES = [
     contraction(call("bmm", LEFTS, RIGHTS), BATCH * MACS, BATCH * OUT),
     contraction(call("mv", LEFT, rand(INNER)), ROWS * INNER, ROWS),
     contraction(call("dot", rand(INNER), rand(INNER)), INNER, 1),
-    contraction(call("vdot", rand(INNER).cfloat(), rand(INNER).cfloat()), INNER, 1),
+    Case(
+        call("vdot", rand(INNER).cfloat(), rand(INNER).cfloat()), macs=INNER, activations=1, flops=8 * INNER
+    ),
+    contraction(call("_compute_linear_combination", RIGHT, LEFT), MACS, OUT),
     contraction(call("_int_mm", LEFT.char(), RIGHT.char()), MACS, OUT),
     contraction(
         call("quantized::matmul", quantized(ROWS, INNER), quantized(INNER, COLUMNS), 1.0, 0), MACS, OUT
@@ -146,6 +150,26 @@ CASES += [
             torch.tensor([5, 20, M]).int(),
         )
     ),
+]
+
+# Two values lie in each element, along the inner dimension.
+FP4 = torch.float4_e2m1fn_x2
+FP4_LEFT, FP4_RIGHT = meta(M, K // 2, dtype=FP4), meta(N, K // 2, dtype=FP4).t()
+FP4_EXPERTS, BLOCK_SCALES = meta(GROUPS, N, K // 2, dtype=FP4).mT, meta(128 * K // 16, dtype=FP8)
+SCALED = {"scale_a": [BLOCK_SCALES], "scale_b": [BLOCK_SCALES]}
+CASES += [
+    wide(call("_scaled_mm", FP4_LEFT, FP4_RIGHT, BLOCK_SCALES, BLOCK_SCALES, out_dtype=BF16), 2),
+    wide(built("_scaled_mm_v2", [half(M, N)], self=FP4_LEFT, mat2=FP4_RIGHT, **SCALED), 2),
+    wide(built("_scaled_grouped_mm_v2", [half(M, N)], self=FP4_LEFT, mat2=FP4_EXPERTS, **SCALED), 2),
+]
+
+# A 2:4 sparse operand stores half of its columns, and counts as dense.
+KEPT, POSITIONS = half(M, K // 2), meta(M, K // 16, dtype=torch.int16)
+CASES += [
+    wide(call("_sparse_semi_structured_mm", KEPT, POSITIONS, half(K, N))),
+    wide(call("_sparse_semi_structured_addmm", half(M), KEPT, POSITIONS, half(K, N), alpha=2), 2),
+    wide(call("_cslt_sparse_mm", half(M, K * 9 // 16), half(K, N), transpose_result=True)),
+    wide(call("_cslt_sparse_mm", half(M, K * 9 // 16), half(K, N), half(M), meta(M)), 2),
 ]
 
 INT4 = torch.zeros(N, K // 2, dtype=torch.uint8)

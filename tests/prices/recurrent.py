@@ -72,6 +72,11 @@ for mode, kind, cell, layers, directions in [
         contraction(call("_cudnn_rnn", **stack, weight_buf=None, proj_size=0), *forward),
         contraction(call("miopen_rnn", **stack), *forward),
     ]
+    # A packed batch holds only its real tokens: here one sequence of STEPS, and one of 3.
+    packed = {"input": meta(STEPS + 3, FEATURES), "batch_sizes": [2] * 3 + [1] * (STEPS - 3)}
+    for name in ("_cudnn_rnn", "miopen_rnn"):
+        real_share = [count * (STEPS + 3) // (STEPS * BATCH) for count in forward]
+        CASES.append(contraction(built(name, [], **{**stack, **packed}), *real_share))
     for name in ("_cudnn_rnn_backward", "miopen_rnn_backward"):
         CASES += [
             contraction(

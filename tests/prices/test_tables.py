@@ -23,6 +23,7 @@ MODULES = [f"jitcount.handles.{module.name}" for module in pkgutil.iter_modules(
 METRICS_BY_TABLE = {
     "ARITHMETIC": {"flops"},
     "CONTRACTIONS": {"macs", "flops", "activations"},
+    "PER_COMPLEX_ELEMENT": {"flops"},
     "UNREAD": {"memory_read"},
     "PARTLY_READ": {"memory_read"},
     "PARTLY_WRITTEN": {"memory_write"},

@@ -1,0 +1,28 @@
+"""A custom op may compute anything, whatever it says of itself."""
+
+import pytest
+import torch
+
+import jitcount
+from jitcount.graph import Schema
+from jitcount.handles.elementwise import is_elementwise
+from jitcount.handles.ignored import costs_nothing
+
+
+@pytest.mark.parametrize("tag", ["pointwise", "reduction", "view_copy"])
+def test_a_tagged_custom_op_is_unsupported(tag):
+    @torch.library.custom_op(f"tagged::{tag}", mutates_args=(), tags=(getattr(torch.Tag, tag),))
+    def custom(matrix: torch.Tensor) -> torch.Tensor:
+        return matrix @ matrix
+
+    matrix = torch.rand(3, 3)
+    with jitcount.record() as run:
+        custom(matrix)
+    for metric in ("flops", "macs", "activations"):
+        assert run.metric(metric).unsupported_ops() == {f"tagged::{tag}": 1}
+
+
+@pytest.mark.parametrize(("question", "tag"), [(is_elementwise, "pointwise"), (costs_nothing, "view")])
+def test_only_torchs_tags_are_believed(question, tag):
+    assert question(Schema("aten::new_kernel", tags=frozenset([tag])))
+    assert not question(Schema("aten_extras::new_kernel", tags=frozenset([tag])))
