@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from jitcount.capture.base.describe import map_leaves
 from jitcount.capture.base.patching import patched
@@ -19,13 +18,14 @@ _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 def lazy_modules(root: nn.Module | Mapping[str, nn.Module]) -> list[nn.Module]:
     """The modules that will make their weights at their first call."""
-    models = [root] if isinstance(root, nn.Module) else root.values()
-    return [
-        module
-        for model in models
-        for module in model.modules()
-        if isinstance(module, LazyModuleMixin) and hasattr(module, "_initialize_hook")
-    ]
+    pending: list[Any] = [root] if isinstance(root, nn.Module) else list(root.values())
+    modules = {}
+    while pending:  # `modules()` would spell out each name, at four times the cost
+        module = pending.pop()
+        if module is not None and id(module) not in modules:
+            modules[id(module)] = module
+            pending += module._modules.values()
+    return [module for module in modules.values() if "_initialize_hook" in vars(module)]
 
 
 @contextmanager

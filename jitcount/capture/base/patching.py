@@ -20,6 +20,7 @@ CAPTURE_LOCK = threading.RLock()
 # Bound here, because a capture replaces the public names.
 TensorBase: Any = torch._C.TensorBase
 get_tracing_state: Any = torch._C._get_tracing_state
+has_function_mode = torch._C._is_torch_function_mode_enabled
 shares_memory: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
 storage_of = TensorBase.untyped_storage
 
@@ -35,19 +36,14 @@ def set_tracing_state(state: object) -> None:
 
 
 class TracerPaused:
-    """Within the block nothing is traced. Entering it gives whether a trace was running.
-
-    A class, since it is entered for every kernel and a generator takes three times as long.
-    """
+    """Within the block nothing is traced. A class, since a generator takes three times as long."""
 
     __slots__ = ("_state",)
 
-    def __enter__(self) -> bool:
+    def __enter__(self) -> None:
         self._state = get_tracing_state()
-        if self._state is None:
-            return False
-        set_tracing_state(None)
-        return True
+        if self._state is not None:
+            set_tracing_state(None)
 
     def __exit__(self, *exception: object) -> None:
         if self._state is not None:

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from jitcount.capture.base.patching import TensorBase, patched, unobserved
@@ -60,7 +60,8 @@ class Snapshot:
             elif type(item) is dict:
                 self._add_mapping(item, pending)
             else:
-                self._add_contents(item, pending)
+                if not isinstance(item, nn.Module) or isinstance(item, (dict, list)):
+                    self._add_contents(item, pending)
                 self._add_attributes(item, pending)
         return self.tensors[first_new:]
 
@@ -73,21 +74,22 @@ class Snapshot:
 
     def _add_mapping(self, mapping: dict[Any, Any], pending: list[Any]) -> None:
         """Every attribute of every module passes here, so the common kinds are settled on the spot."""
-        self.containers.append((mapping, dict(mapping)))
+        saved = dict(mapping)
+        self.containers.append((mapping, saved))
         empty_containers = self._empty_containers
-        for key, value in mapping.items():
+        for key, value in saved.items():
             kind = type(value)
-            if kind in _IMMUTABLE:
-                continue
-            if kind not in _PLAIN_CONTAINERS:
-                if kind is not tuple or not _IMMUTABLE.issuperset(map(type, value)):
+            if kind in _PLAIN_CONTAINERS:
+                if not value:
+                    empty_containers.append(value)
+                elif kind is OrderedDict and isinstance(key, str) and key.endswith("_hooks"):
+                    # Not the hooks themselves: the user wants to keep what one has collected.
+                    self.containers.append((value, dict(value)))
+                else:
                     pending.append(value)
-            elif not value:
-                empty_containers.append(value)
-            elif kind is OrderedDict and isinstance(key, str) and key.endswith("_hooks"):
-                # Not the hooks themselves: the user wants to keep what one has collected.
-                self.containers.append((value, dict(value)))
-            else:
+            elif kind in _IMMUTABLE:
+                continue
+            elif kind is not tuple or not _IMMUTABLE.issuperset(map(type, value)):
                 pending.append(value)
 
     def _add_contents(self, item: Any, pending: list[Any]) -> None:
@@ -225,7 +227,7 @@ def _slots(kind: type) -> list[MemberDescriptorType]:
 
 def _has_changed(container: Any, saved: Any) -> bool:
     if type(saved) is dict:
-        return container.keys() != saved.keys() or any(map(is_not, container.values(), saved.values()))
+        return list(container) != list(saved) or any(map(is_not, container.values(), saved.values()))
     return len(container) != len(saved) or any(map(is_not, container, saved))
 
 

@@ -68,7 +68,9 @@ class Storages:
     def declare(self, tensors: Iterable[Tensor], role: Role) -> None:
         """Gives a role to tensors that are there before the run."""
         for tensor in tensors:
-            if not torch.nn.parameter.is_lazy(tensor):
+            if type(tensor) is torch.nn.Parameter or type(tensor) is Tensor:
+                self.find(tensor, role)
+            elif not torch.nn.parameter.is_lazy(tensor):
                 for part in _unwrapped(tensor):
                     self.find(part, role)
 
@@ -159,7 +161,7 @@ def is_wrapper(kind: type) -> bool:
 
 
 def _unwrapped(tensor: Any) -> list[Tensor]:
-    if type(tensor) is torch.nn.Parameter or not is_wrapper(type(tensor)):
+    if not is_wrapper(type(tensor)):
         return [tensor]
     attribute_names, _ = tensor.__tensor_flatten__()
     inner = [getattr(tensor, name) for name in attribute_names]

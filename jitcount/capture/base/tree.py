@@ -151,4 +151,4 @@ def _packed_weights(module: nn.Module) -> list[Value]:
 
 
 def _size(parameter: Tensor) -> int:
-    return 0 if isinstance(parameter, nn.UninitializedParameter) else parameter.numel()
+    return 0 if nn.parameter.is_lazy(parameter) else parameter.numel()

@@ -1,6 +1,6 @@
 """Sees each call of a module.
 
-It wraps `Module._call_impl`. Hooks on the modules would turn off TransformerEncoderLayer's fast path, and so
+It wraps `Module.__call__`. Hooks on the modules would turn off TransformerEncoderLayer's fast path, and so
 change the cost that is being measured.
 """
 
@@ -15,7 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from jitcount.capture.base.describe import is_strided, summarise
-from jitcount.capture.base.patching import Pause, TensorBase, TracerPaused, patched, unobserved
+from jitcount.capture.base.patching import (
+    Pause,
+    TensorBase,
+    TracerPaused,
+    get_tracing_state,
+    has_function_mode,
+    patched,
+    unobserved,
+)
 from jitcount.capture.base.storages import Storages
 from jitcount.capture.base.tree import ModuleTree, is_untraceable
 from jitcount.capture.kernels.scopes import Scopes
@@ -25,6 +33,8 @@ from jitcount.graph import ModuleCall, TensorRef
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+
+_size, _strides, _offset = TensorBase.size, TensorBase.stride, TensorBase.storage_offset
 
 # TorchScript runs these nodes itself, without the dispatcher.
 _FUSED_NODES = (
@@ -65,18 +75,37 @@ class ModuleCalls:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Every module's calls pass through here within the block, in every thread."""
-        call_impl, thread, index_of = nn.Module._call_impl, threading.get_ident(), self._tree.index
+        call_impl, thread = nn.Module._call_impl, threading.get_ident()
 
+        # One frame, in place of torch's `__call__`. The tracer walks the whole stack for each node, and a
+        # deep model must not run out of it.
         def watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != thread:
-                if id(module) in index_of or getattr(module, "_is_replica", False):  # DataParallel's copies
-                    self.gaps.add("modules were called in another thread, whose kernels cannot be seen")
-            elif not self._pause.depth:
-                return self._call_in_scope(call_impl, module, args, kwargs)
-            return call_impl(module, *args, **kwargs)
+                self._note_other_thread(module)
+                return call_impl(module, *args, **kwargs)
+            if self._pause.depth:
+                return call_impl(module, *args, **kwargs)
+            caller = self._scopes.current
+            try:
+                self._depth += 1
+                call = self._enter(module, args, kwargs)
+                if is_untraceable(module.__class__):
+                    result = self._call_untraced(call_impl, module, args, kwargs)
+                else:
+                    result = call_impl(module, *args, **kwargs)
+                self._leave(call, result)
+                return result
+            except Exception as error:
+                self._note_failure(error, module, args, kwargs)
+                raise
+            finally:
+                self._depth -= 1
+                self._scopes.move_to(caller)
 
         with ExitStack() as stack:
             stack.enter_context(patched(nn.Module, _call_impl=watched_call))
+            if nn.Module.__call__ is nn.Module._wrapped_call_impl:  # or somebody else's patch would be lost
+                stack.enter_context(patched(nn.Module, __call__=watched_call))
             for module in self._tree.objects:
                 if module._compiled_call_impl is not None:  # `module.compile()` has bound the original
                     stack.enter_context(patched(module, _compiled_call_impl=None))
@@ -88,31 +117,28 @@ class ModuleCalls:
         self._failure = None  # its traceback holds tensors
         return ModelError(f"{where}: {type(error).__name__}: {error}")
 
-    def _call_in_scope(self, call_impl: Callable[..., Any], module: Any, args: Args, kwargs: Kwargs) -> Any:
-        scopes, index = self._scopes, self._tree.index.get(id(module))
-        caller, start = scopes.current, self._storages.clock
-        scope = caller if index is None else scopes.of_call(index)  # a module outside the model has none
-        is_kept = self._keeps_calls and index is not None
-        arguments = self._references([*enumerate(args), *kwargs.items()]) if is_kept else ()
-        try:
-            self._depth += 1
-            scopes.move_to(scope)
-            if is_untraceable(module.__class__):
-                result = self._call_untraced(call_impl, module, args, kwargs)
-            else:
-                result = call_impl(module, *args, **kwargs)
-            if self._depth == 1:  # the result leaves the model, and no kernel may ever read it
-                self._unseen.check_result(result)
-            if is_kept:
-                outputs = self._references(_keyed(result))
-                self.calls.append(ModuleCall(scope, start, self._storages.clock, arguments, outputs))
-            return result
-        except Exception as error:
-            self._note_failure(error, module, args, kwargs)
-            raise
-        finally:
-            self._depth -= 1
-            scopes.move_to(caller)
+    def _note_other_thread(self, module: nn.Module) -> None:
+        if id(module) in self._tree.index or getattr(module, "_is_replica", False):  # DataParallel's copies
+            self.gaps.add("modules were called in another thread, whose kernels cannot be seen")
+
+    def _enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> ModuleCall | None:
+        """Moves to the module's scope, and returns the call if it is to be kept."""
+        index = self._tree.index.get(id(module))
+        if index is None:  # a module outside the model has no scope
+            return None
+        scope = self._scopes.of_call(index)
+        self._scopes.move_to(scope)
+        if not self._keeps_calls:
+            return None
+        arguments = self._references([*enumerate(args), *kwargs.items()] if kwargs else enumerate(args))
+        return ModuleCall(scope, self._storages.clock, self._storages.clock, arguments, ())
+
+    def _leave(self, call: ModuleCall | None, result: Any) -> None:
+        if self._depth == 1:  # the result leaves the model, and no kernel may ever read it
+            self._unseen.check_result(result)
+        if call is not None:
+            call.stop, call.outputs = self._storages.clock, self._references(_keyed(result))
+            self.calls.append(call)
 
     def _call_untraced(
         self, call_impl: Callable[..., Any], module: nn.Module, args: Args, kwargs: Kwargs
@@ -127,13 +153,14 @@ class ModuleCalls:
         return result
 
     def _references(self, items: Iterable[tuple[Any, Any]]) -> tuple[TensorRef, ...]:
+        if get_tracing_state() or has_function_mode():  # they would take our questions for the model's
+            with TracerPaused(), torch._C.DisableTorchFunction():
+                return self._references(items)
         references = []
-        with TracerPaused(), torch._C.DisableTorchFunction():
-            for key, item in items:
-                if type(item) is Tensor and is_strided(item):
-                    storage, offset = self._storages.find(item).storage, TensorBase.storage_offset(item)
-                    shape, strides = tuple(TensorBase.size(item)), TensorBase.stride(item)
-                    references.append(TensorRef(key, storage, offset, shape, strides))
+        for key, item in items:
+            if type(item) is Tensor and is_strided(item):
+                storage, shape = self._storages.find(item).storage, tuple(_size(item))
+                references.append(TensorRef(key, storage, _offset(item), shape, _strides(item)))
         return tuple(references)
 
     def _note_failure(self, error: Exception, module: nn.Module, args: Args, kwargs: Kwargs) -> None:

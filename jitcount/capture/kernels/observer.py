@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jitcount.capture.base.facts import FactsMemo
-from jitcount.capture.base.patching import Pause, TensorBase, TracerPaused
+from jitcount.capture.base.patching import Pause, TensorBase, get_tracing_state, set_tracing_state
 from jitcount.capture.base.schemas import COMPOSITE
 from jitcount.capture.base.snapshot import Snapshot
 from jitcount.capture.base.storages import Storages, is_wrapper, memory_of
@@ -21,6 +22,7 @@ from jitcount.capture.kernels.unseen import UnseenWork
 from jitcount.graph import Op
 
 _NO_KEYWORDS: dict[str, Any] = {}
+_storage_of = attrgetter("storage")
 _offset_of = TensorBase.storage_offset
 
 
@@ -65,11 +67,20 @@ class Observer(TorchDispatchMode):
             return func(*args, **kwargs)
         if types and any(map(is_wrapper, types)):
             return NotImplemented  # the subclass runs, and its kernels come back here
-        with TracerPaused() as was_tracing, self._pause:
+        # `with TracerPaused(), self._pause`, spelled out: their four calls would add 2% to a count.
+        pause, trace = self._pause, get_tracing_state()
+        try:
+            pause.depth = 1
+            if trace is not None:
+                set_tracing_state(None)
             tensors: list[Tensor] = []
             facts = self._memo.facts_for(func, args, kwargs, tensors)
             if not facts.decomposes:
-                return self._observe(Kernel(facts, args, kwargs, tensors, [], was_tracing, [], []))
+                return self._observe(Kernel(facts, args, kwargs, tensors, [], trace is not None, [], []))
+        finally:
+            pause.depth = 0
+            if trace is not None:
+                set_tracing_state(trace)
         with self:  # torch leaves a mode while it handles an op
             if facts.schema.name == "higher_order::cond":
                 predicate, on_true, on_false, operands = args
@@ -98,8 +109,8 @@ class Observer(TorchDispatchMode):
         self._track_results(kernel, is_skipped)
 
         # Tuples, which the garbage collector stops visiting; lists would slow it as the run grows.
-        reads = tuple([tracked.storage for tracked in kernel.inputs])
-        writes = tuple([tracked.storage for tracked in kernel.results])
+        reads = tuple(map(_storage_of, kernel.inputs))
+        writes = tuple(map(_storage_of, kernel.results))
         op = Op(call, self._scopes.current, "forward", reads, tuple(offsets), writes, None, synapse)
         if facts.only_allocates or facts.is_constant:
             self._unseen.after_allocation(op, kernel)

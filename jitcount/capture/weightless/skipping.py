@@ -146,6 +146,9 @@ class Weightless:
         if type(prediction.layouts) is Layout:  # the usual case
             result = placeholder(prediction.layouts)
             kernel.outputs.append(result)
+        elif type(prediction.layouts) is tuple and all(type(each) is Layout for each in prediction.layouts):
+            result = tuple(map(placeholder, prediction.layouts))
+            kernel.outputs += result
         else:
             kinds = (Layout, SameAsOperand, Oversized)
             result = map_leaves(prediction.layouts, kinds, lambda predicted: _add_output(kernel, predicted))
