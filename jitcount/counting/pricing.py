@@ -48,7 +48,7 @@ class Pricer:
         ignored_here = {name for name, handle in self._handles.items() if handle is None}
         self._ignored_ops = settings.ignored_ops | ignored_here
         self._ignored_scopes = ignored_scopes(graph, settings)
-        self._by_call: dict[Call, int | None] = {}
+        self._by_call: dict[Call | tuple[Call, int | None], int | None] = {}
 
     def price(self, ops: Iterable[Op]) -> Iterator[Entry]:
         """An entry for each op that is neither free nor ignored."""
@@ -75,12 +75,14 @@ class Pricer:
                 yield from self._price(op.children, name, function)
 
     def _price_kernel(self, kernel: Op, operator: str, function: str) -> Entry:
-        if kernel.synapse is not None or kernel.tallies is not None:
+        synapse = kernel.synapse
+        key = kernel.call if synapse is None else (kernel.call, synapse.weight)
+        if kernel.tallies is not None or (synapse is not None and synapse.activity is not None):
             count = self._run_rule(kernel)  # activity and tallies differ between calls on equal shapes
-        elif kernel.call in self._by_call:
-            count = self._by_call[kernel.call]
+        elif key in self._by_call:
+            count = self._by_call[key]
         else:
-            count = self._by_call[kernel.call] = self._run_rule(kernel)
+            count = self._by_call[key] = self._run_rule(kernel)
         if count is None:
             # Unseen work has no name of its own, but the user can set a handle on the function around it.
             culprit = function if function and kernel.name == UNSEEN_KERNEL else kernel.name

@@ -79,7 +79,7 @@ class ModuleCalls:
 
         # One frame, in place of torch's `__call__`. The tracer walks the whole stack for each node, and a
         # deep model must not run out of it.
-        def watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        def watched_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != thread:
                 self._note_other_thread(module)
                 return call_impl(module, *args, **kwargs)
@@ -104,7 +104,8 @@ class ModuleCalls:
 
         with ExitStack() as stack:
             stack.enter_context(patched(nn.Module, _call_impl=watched_call))
-            if nn.Module.__call__ is nn.Module._wrapped_call_impl:  # or somebody else's patch would be lost
+            # torch's own, or an outer capture's. Somebody else's patch would be lost.
+            if nn.Module.__call__ in (nn.Module._wrapped_call_impl, call_impl):
                 stack.enter_context(patched(nn.Module, __call__=watched_call))
             for module in self._tree.objects:
                 if module._compiled_call_impl is not None:  # `module.compile()` has bound the original
