@@ -68,6 +68,10 @@ def test_function_calls_take_new_handles():
     assert step.by_operator()["mine"] == ROWS * (HIDDEN + OUTER)
 
 
+def test_work_outside_torch():
+    assert jitcount.load(VERSION_1 / "unseen.json").unsupported_ops() == {"external::unseen_kernel": 1}
+
+
 def test_spikes():
     """Three spikes in two rows reach three neurons, which fire in those rows and reach two more."""
     analysis = jitcount.load(VERSION_1 / "spikes.json")

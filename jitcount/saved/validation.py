@@ -7,7 +7,7 @@ from math import prod
 
 from jitcount.counting.settings import Settings
 from jitcount.errors import JitcountError
-from jitcount.graph import Call, Graph, Inputs, Op, Synapse, walk
+from jitcount.graph import UNSEEN_KERNEL, Call, Graph, Inputs, Op, Synapse, walk
 from jitcount.handles import all_metrics
 from jitcount.handles.crossbar import map_layer
 from jitcount.saved.version2 import Document
@@ -140,7 +140,8 @@ def _check_kernels(graph: Graph) -> None:
             (op.totals is not None) == graph.run.totals_only, f"{where} and the run disagree about totals"
         )
         if call not in tensor_counts:
-            fits = len(call.inputs) == len(call.schema.arguments)
+            # An unseen kernel has no arguments of its own, and keeps those of the op that made its result.
+            fits = len(call.inputs) == len(call.schema.arguments) or op.name == UNSEEN_KERNEL
             _require(fits, f"a call of {op.name} does not fit its schema")
             tensor_counts[call] = len(call.input_tensors()), len(call.output_tensors())
         fits = tensor_counts[call] == (len(op.reads), len(op.writes)) and len(op.offsets) == len(op.reads)

@@ -188,7 +188,7 @@ def _module(module: Module) -> disk.Module:
 
 def _schema(schema: Schema) -> disk.Schema:
     saved = disk.Schema(schema.name, schema.arguments, schema.written, schema.outs)
-    if schema.tags is not UNTAGGED:
+    if schema.tags is not UNTAGGED:  # by identity: a kernel's empty set of tags is written
         saved.tags = schema.tags
     return saved
 

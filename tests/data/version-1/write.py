@@ -31,6 +31,11 @@ class PartlyHidden(nn.Module):
         return torch.ops.samples.mystery(self.seen(x))
 
 
+class ThroughNumPy(nn.Module):
+    def forward(self, x):
+        return torch.from_numpy(x.numpy() * 2).relu()
+
+
 @torch.library.custom_op("samples::mystery", mutates_args=())
 def mystery(x: torch.Tensor) -> torch.Tensor:
     return x * 2
@@ -46,6 +51,7 @@ def write_forward_passes():
     jitcount.Analysis(model, rows, engine="dispatch").save(FOLDER / "dispatch.json")
     jitcount.Analysis(model, rows, engine="jit").save(FOLDER / "compressed.json.gz")
     jitcount.Analysis(PartlyHidden().eval(), rows).save(FOLDER / "incomplete.json")
+    jitcount.Analysis(ThroughNumPy().eval(), rows).save(FOLDER / "unseen.json")
 
     with_settings = jitcount.Analysis(model, rows, strict=True).ancestor_mode("caller").ignore_modules("2")
     with_settings.set_op_handle("aten::linear", lambda inputs, outputs: {"rows": 0.5 * outputs[0].shape[0]})
