@@ -63,6 +63,16 @@ def test_what_is_live(function, eager, last_use, engine):
     ]
 
 
+@pytest.mark.parametrize("weightless", [True, False])
+def test_an_empty_result_counts_from_when_a_kernel_grows_it(weightless):
+    def forward(x):
+        result = x.new_zeros(0)
+        return torch.exp(x.sum(0), out=result)
+
+    timeline = Analysis(op(forward), rand(3, 4), weightless=weightless).peak_memory()
+    assert timeline.during == [0, 16, 32]
+
+
 def test_against_the_memory_tracker():
     model, x = nn.Sequential(Block(16, 2), Block(16, 2)), rand(2, 24, 16)
     assert Analysis(model, x).peak_memory().peak_bytes == measured_inference(model, x)

@@ -1,5 +1,6 @@
 import copy
 import gc
+import threading
 import tracemalloc
 
 import pytest
@@ -195,6 +196,32 @@ def test_a_closure_is_the_models_work():
     with record(layer, metric="macs") as run:
         torch.optim.SGD(layer.parameters(), lr=0.1).step(lambda: layer(X).sum().backward())
     assert run.by_phase() == phases(120, 120)
+
+
+def test_an_optimizer_in_another_thread_changes_no_phase():
+    layer, is_stepping, may_finish = nn.Linear(4, 6), threading.Event(), threading.Event()
+
+    class Slow(torch.optim.Optimizer):
+        def step(self):
+            is_stepping.set()
+            may_finish.wait()
+
+    thread = threading.Thread(target=Slow([nn.Parameter(rand(3))], {}).step)
+    with record(layer, metric="macs") as run:
+        thread.start()
+        is_stepping.wait()
+        layer(X)
+        may_finish.set()
+        thread.join()
+    assert run.by_phase() == phases(forward=120, backward=0)
+
+
+def test_adding_into_a_gradient_is_charged_to_the_parameters_module():
+    model = nn.Sequential(nn.Linear(4, 6, bias=False))
+    model(X).sum().backward()
+    with record(model) as run:
+        model(X).sum().backward()
+    assert run.by_module_and_operator()["0"]["add_"] == 4 * 6
 
 
 def test_several_models_or_none():

@@ -6,6 +6,7 @@ the next number at each change of scope places every node, without a hook on any
 
 from __future__ import annotations
 
+import threading
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -71,6 +72,7 @@ class Phases:
         self._outer_node = _running_node()  # None, unless the capture itself runs inside a backward pass
         self._last_users: dict[int, int] = {}  # by a parameter's memory: the scope that last used it
         self._phase: Phase = "forward"
+        self._thread = threading.get_ident()  # hooks and patches are called in every thread
 
     def on_kernel(self, op: Op, kernel: Kernel) -> None:
         """Sets the op's phase, and in backward its scope."""
@@ -124,6 +126,8 @@ class Phases:
         self, phase: Phase, function: Callable[..., Any], scope: int | None = None
     ) -> Callable[..., Any]:
         """The function, made to run in this phase and, if one is given, in this scope."""
+        if threading.get_ident() != self._thread:
+            return function
 
         def run(*args: Any, **kwargs: Any) -> Any:
             outer_phase, outer_scope = self._phase, self._scopes.current
@@ -160,6 +164,8 @@ class Phases:
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """A closure's work is the model's, though the optimizer calls it."""
+        if threading.get_ident() != self._thread:
+            return None
         self._phase = "optimizer"
         self._assign_roles(optimizer)
         if len(args) > 1 and callable(args[1]):  # the first is the optimizer
@@ -169,8 +175,9 @@ class Phases:
         return args, kwargs
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self._phase = "forward"
-        self._assign_roles(optimizer)
+        if threading.get_ident() == self._thread:
+            self._phase = "forward"
+            self._assign_roles(optimizer)
 
     def _assign_roles(self, optimizer: Optimizer) -> None:
         with unobserved():
