@@ -82,6 +82,13 @@ def test_a_lazy_module_that_only_a_later_batch_reaches():
     assert model.fc.has_uninitialized_params()
 
 
+def test_a_lazy_module_that_is_never_called_costs_one_pass_more():
+    RUNS.clear()
+    model = with_linear(lambda m, x: m.fc(m.logged(x)), logged=Logged(nn.Identity()), idle=nn.LazyLinear(6))
+    assert evaluate(model, [rand(ROWS, 4)] * 3).total("macs") == 3 * FC_MACS
+    assert len(RUNS) == 3 + 1
+
+
 def test_each_pass_pays_for_the_casts_of_autocast():
     layer, x = nn.Linear(4, 6), rand(ROWS, 4)
     casts = (4 + 2) * (ROWS * 4 + 6 * 4 + 6)

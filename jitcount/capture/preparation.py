@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,22 @@ def lazy_modules(root: nn.Module | Mapping[str, nn.Module]) -> list[nn.Module]:
             modules[id(module)] = module
             pending += module._modules.values()
     return [module for module in modules.values() if "_initialize_hook" in vars(module)]
+
+
+@contextmanager
+def initialising_within(
+    lazy: list[Any], context: Callable[[], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """A module that is called in the block makes its weights within this context."""
+
+    def initialise(module: Any, /, *args: Any, **kwargs: Any) -> None:
+        with context():
+            type(module).initialize_parameters(module, *args, **kwargs)
+
+    with ExitStack() as stack:
+        for module in lazy:
+            stack.enter_context(patched(module, initialize_parameters=partial(initialise, module)))
+        yield
 
 
 @contextmanager

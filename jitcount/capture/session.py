@@ -33,7 +33,7 @@ from jitcount.capture.base.random_state import RandomState
 from jitcount.capture.base.snapshot import Snapshot
 from jitcount.capture.base.storages import FROM_INPUT, Memory, memory_of
 from jitcount.capture.base.tree import ModuleTree
-from jitcount.capture.preparation import lazy_modules, parallel_wrappers_bypassed
+from jitcount.capture.preparation import initialising_within, lazy_modules, parallel_wrappers_bypassed
 from jitcount.capture.weightless.skipping import StartAgainForReal
 from jitcount.capture.weightless.stand_ins import replace_meta_tensors
 from jitcount.errors import BadValueError, JitcountError, ValuesAbsentError
@@ -66,6 +66,7 @@ class Session:
         self._root = root
         self._options = options
         self._carried: Snapshot | None = None  # of the model, while its state carries over
+        self._made_first_pass = False
         self._from_earlier_inputs: WeakValueDictionary[int, Memory] = WeakValueDictionary()
 
     def run(self, job: Job) -> Captured:
@@ -121,6 +122,11 @@ class Session:
         if not lazy:
             yield
             return
+        if self._carried is not None and self._made_first_pass:  # or every batch would run twice
+            with initialising_within(lazy, outer_captures_paused):
+                yield
+            return
+        self._made_first_pass = True
         with ExitStack() as stack:
             snapshot = self._carried
             if snapshot is None:
