@@ -58,6 +58,7 @@ def test_a_handle_completes_the_synaptic_energy(handles, accumulates, macs, conv
         (SPIKES, "synops", giving(9), (9, 0)),
         (SPIKES, "synops", None, (0, 0)),
         (DENSE, "synops", None, (0, 120)),
+        (DENSE, "synops", giving(9), (9, 120)),
     ],
 )
 def test_a_handle_on_a_layer_replaces_its_count(inputs, metric, handle, expected, name, convention):

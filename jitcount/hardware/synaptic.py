@@ -75,7 +75,7 @@ class SynapticEnergy(Energy):
             if not name or any(counts.values()) or any(gap.kind != "run" for gap in gaps):
                 depth = len(name.split(".")) if name else 0
                 values = {"module": name, **counts, "energy_pj": energy}
-                rows.append(Row(values, depth, gaps={"energy_pj": gaps}))
+                rows.append(Row(values, depth, gaps=dict.fromkeys([*counts, "energy_pj"], gaps)))
         heading = (
             f"Synaptic energy ({self.convention} convention): "
             f"{marked(format_energy(self.energy_pj), self.gaps)} "
@@ -104,16 +104,19 @@ def price_synapses(
 
 def _accumulates_or_macs(work: Work, convention: str) -> Amounts | None:
     """None if they cannot be told."""
+    kernels = [kernel for entry in work.entries["macs"] for kernel in contractions_in(entry)]
+    activities = [kernel.synapse.activity for kernel in kernels if kernel.synapse and kernel.synapse.activity]
+    are_all_seen = len(activities) == len(kernels)
+
     if work.has_handle("synops") and work.amount("synops"):
-        return {"accumulates": work.amount("synops")}
+        # A handle is set on every call of an operator, and so on those whose input is plainly dense too.
+        is_dense = kernels and are_all_seen and not any(activity.ternary for activity in activities)
+        return {"accumulates": work.amount("synops"), "macs": work.amount("macs") if is_dense else 0}
     if work.is_unsupported("macs"):
         return None
     if not work.amount("macs"):
         return {}
-
-    kernels = [kernel for entry in work.entries["macs"] for kernel in contractions_in(entry)]
-    activities = [kernel.synapse.activity for kernel in kernels if kernel.synapse and kernel.synapse.activity]
-    if len(activities) < len(kernels):  # spikes may enter a fused kernel, unless the user says that none do
+    if not are_all_seen:  # spikes may enter a fused kernel, unless the user says that none do
         return {"macs": work.amount("macs")} if work.is_waived("synops") else None
     if convention == "spikes":
         return _by_spikes(work, activities)
