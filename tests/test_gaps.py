@@ -93,7 +93,24 @@ def test_a_complete_result_has_no_mark(name):
 def test_only_the_rows_that_lack_something_are_marked(name):
     by_module = {row["module"]: row["incomplete"] for row in result_of(name, with_mystery()).to_records()}
     assert {module for module, reason in by_module.items() if reason} == {"", "odd"}
-    assert all(row["incomplete"] for row in result_of(name, with_thread()).to_records())
+    for row in result_of(name, with_thread()).to_records():
+        assert "another thread" in row["incomplete"] and not row["incomplete"].startswith("total")
+
+
+def marked_cells(result):
+    """Of the first row, by their columns' keys."""
+    return {reason.partition(":")[0] for reason in result.to_records()[0]["incomplete"].split("; ")}
+
+
+def test_each_cell_that_follows_from_a_gap_is_marked():
+    assert marked_cells(result_of("roofline", with_thread())) == {
+        "flops", "bytes", "intensity", "bound", "min_seconds"
+    }  # fmt: skip
+    assert marked_cells(result_of("synaptic energy", with_thread())) == {"accumulates", "macs", "energy_pj"}
+    model = with_mystery()
+    with jitcount.record(model) as step:
+        model(torch.rand(5, 4))
+    assert marked_cells(step.report(metrics="flops", phases=True)) == {"flops", "forward"}
 
 
 def test_a_listing_has_only_the_gaps_of_its_module():
@@ -113,6 +130,7 @@ def test_a_diff_marks_the_side_that_is_incomplete():
     complete = Analysis(with_mystery(), x).ignore_modules("odd")
     result = jitcount.diff(Analysis(with_mystery(), x), complete, metrics="macs")
     assert str(result).splitlines()[4].split() == ["(model)", "macs", "same", "120*", "120", "+0.00%*"]
+    assert result.to_records()[0]["incomplete"].startswith("before: unsupported op")
     (reason,) = result["macs"].incomplete
     assert reason.startswith("Before: The macs count is incomplete")
 

@@ -55,7 +55,8 @@ class Roofline(Tabular):
         self._cell_gaps = []
         for index in range(len(graph.modules)):
             of_flops, of_bytes = flops.gaps_in(index, mode), memory.gaps_in(index, mode)
-            self._cell_gaps.append({"flops": of_flops, "bytes": of_bytes, "min_seconds": of_flops + of_bytes})
+            of_both = dict.fromkeys(["intensity", "bound", "min_seconds"], of_flops + of_bytes)
+            self._cell_gaps.append({"flops": of_flops, "bytes": of_bytes, **of_both})
 
     @property
     def min_seconds(self) -> float:

@@ -121,11 +121,14 @@ class Diff(Tabular, dict[str, MetricDiff]):
                 "after": after,
             }
             row = Row(values, indent=1 if name else 0)
+            of_change: list[Gap] = []
             for key, side in (("before", old), ("after", new)):
-                row.gaps[key] = side.gaps_by_module.get(name, [])
+                gaps = side.gaps_by_module.get(name, [])
+                row.gaps[key] = [gap._replace(side="") for gap in gaps]  # the column names the side
+                of_change += gaps
                 if row.values[key]:
                     row.shown[key] = unit.short(row.values[key])
-            row.gaps["change"] = [*row.gaps["before"], *row.gaps["after"]]
+            row.gaps["change"] = of_change
             if before and after is not None:
                 row.values["change"] = (after - before) / before
             yield row

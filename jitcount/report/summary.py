@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple, get_args
 
-from jitcount.counting.counts import Amounts, uncalled
+from jitcount.counting.counts import Counts, uncalled
 from jitcount.display.table import MODULE, Column, Row, Table, Tabular
 from jitcount.display.text import format_count
 from jitcount.gaps import marked
@@ -68,8 +68,13 @@ class Report(Tabular):
         return uncalled(self._overview.graph, self._overview.mode)
 
     @cached_property
-    def _by_phase(self) -> list[Amounts]:
-        return self._overview.counts[self._overview.lead.name].by_phase(self._overview.mode)
+    def _counts_by_phase(self) -> dict[str, Counts]:
+        counts = self._overview.counts[self._overview.lead.name]
+        by_phase = {}
+        for phase in self._phases:
+            entries = [entry for entry in counts.entries if entry.op.phase == phase]
+            by_phase[phase] = Counts(counts.graph, counts.metric, entries)
+        return by_phase
 
     @cached_property
     def _phases(self) -> list[str]:
@@ -106,8 +111,9 @@ class Report(Tabular):
         row = Row({"module": module.name, "type": module.type_name, "parameters": parameters}, line.level)
         if len(line.modules) > 1:
             row.shown["module"] = f"{module.name} ×{len(line.modules)}"
-        for phase in self._phases:
-            row.values[phase] = self._by_phase[index][phase]
+        for phase, counts in self._counts_by_phase.items():
+            row.values[phase] = sum(counts.totals(overview.mode)[index].values())
+            row.gaps[phase] = counts.gaps_in(index, overview.mode)
         for metric, totals in self._totals.items():
             count, whole = totals[index], totals[0]
             row.values[metric] = count
