@@ -1,6 +1,6 @@
 """Sees each call of a module.
 
-It wraps `Module.__call__`. Hooks on the modules would turn off TransformerEncoderLayer's fast path, and so
+It wraps `Module._call_impl`. Hooks on the modules would turn off TransformerEncoderLayer's fast path, and so
 change the cost that is being measured.
 """
 
@@ -77,8 +77,7 @@ class ModuleCalls:
         """Every module's calls pass through here within the block, in every thread."""
         call_impl, thread = nn.Module._call_impl, threading.get_ident()
 
-        # One frame, in place of torch's `__call__`. The tracer walks the whole stack for each node, and a
-        # deep model must not run out of it.
+        # One frame, since the tracer walks the whole stack for each node.
         def watched_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != thread:
                 self._note_other_thread(module)
@@ -103,10 +102,8 @@ class ModuleCalls:
                 self._scopes.move_to(caller)
 
         with ExitStack() as stack:
+            # Not `__call__`: setting that rewrites a slot of every subclass, and there may be thousands.
             stack.enter_context(patched(nn.Module, _call_impl=watched_call))
-            # torch's own, or an outer capture's. Somebody else's patch would be lost.
-            if nn.Module.__call__ in (nn.Module._wrapped_call_impl, call_impl):
-                stack.enter_context(patched(nn.Module, __call__=watched_call))
             for module in self._tree.objects:
                 if module._compiled_call_impl is not None:  # `module.compile()` has bound the original
                     stack.enter_context(patched(module, _compiled_call_impl=None))
