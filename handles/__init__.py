@@ -15,6 +15,7 @@ from jitcount.handles.registry import Handle, Metric
 # The rule files; list a new one here. Importing one enters its rules in the tables. Python runs this file
 # before it hands out any module of the package, so nobody sees a table half full.
 from jitcount.handles import (  # noqa: F401
+    assumptions,
     attention,
     convolutions,
     elementwise,
@@ -27,6 +28,7 @@ from jitcount.handles import (  # noqa: F401
     norms,
     optimizers,
     pooling,
+    precision,
     products,
     quantization,
     recurrent,

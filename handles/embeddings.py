@@ -11,7 +11,7 @@ BAGS = (
 )
 
 
-def bag_elements(inputs: Inputs, outputs: Outputs) -> int:
+def _bag_elements(inputs: Inputs, outputs: Outputs) -> int:
     """How many elements of the table a bag kernel fetches."""
     width = outputs[0].dims[-1]
     return inputs["indices"].numel * width
@@ -20,7 +20,7 @@ def bag_elements(inputs: Inputs, outputs: Outputs) -> int:
 @ARITHMETIC.register(BAGS)
 def _bag(inputs: Inputs, outputs: Outputs) -> int:
     per_element = 2 if given(inputs["per_sample_weights"]) else 1
-    return bag_elements(inputs, outputs) * per_element
+    return _bag_elements(inputs, outputs) * per_element
 
 
 @ARITHMETIC.register("_embedding_bag_backward _embedding_bag_dense_backward")

@@ -1,4 +1,4 @@
-"""Scatters: what each one touches, which `memory` needs too, and the FLOPs of those that accumulate."""
+"""Scatters and assignments through a mask: what each one touches, and the FLOPs of those that accumulate."""
 
 from __future__ import annotations
 
@@ -10,22 +10,36 @@ from typing import NamedTuple
 from jitcount.graph import Inputs
 from jitcount.handles.arithmetic import ARITHMETIC, is_integral
 from jitcount.handles.registry import Outputs, family, names
+from jitcount.handles.touched import (
+    DISTINCT,
+    PARTLY_READ,
+    PARTLY_WRITTEN,
+    SELECTED,
+    Parts,
+    declared_writes,
+    is_in_place,
+    other_dims,
+    part_bytes,
+)
 from jitcount.values import Value
 
 
-def _one_for_each_index(inputs: Inputs) -> int:
-    return inputs["index"].numel
+class _Reach(NamedTuple):
+    """Where a scatter goes."""
+
+    places: int  # that its indices name, repeats included
+    width: int  # elements at each place
 
 
-def _one_for_each_source_element(inputs: Inputs) -> int:
-    return inputs["source"].numel
+def _an_element_for_each_index(inputs: Inputs) -> _Reach:
+    return _Reach(inputs["index"].numel, width=1)
 
 
-def _one_slice_for_each_index(inputs: Inputs) -> int:
+def _a_slice_for_each_index(inputs: Inputs) -> _Reach:
     target = inputs[0]
-    slices = target.dims[inputs["dim"].value] if target.dims else 1
-    slice_elements = prod(target.dims) // max(slices, 1)
-    return inputs["index"].numel * slice_elements
+    return _Reach(
+        inputs["index"].numel, prod(target.dims[dim] for dim in other_dims(target, inputs["dim"].value))
+    )
 
 
 def _broadcast_elements(tensors: Sequence[Value]) -> int:
@@ -37,45 +51,138 @@ def _broadcast_elements(tensors: Sequence[Value]) -> int:
     return elements
 
 
-def _selected_by_indices(inputs: Inputs) -> int:
-    """The elements of `target[indices]`, where an index of None takes a whole dimension."""
-    target, indices = inputs[0], inputs["indices"].items
-    by_dim = {dim: index for dim, index in enumerate(indices) if index.kind == "tensor"}
-    if any(index.dtype_name in ("bool", "uint8") for index in by_dim.values()):
-        return inputs["values"].numel  # how many a mask selects is data
-    whole_dims = [size for dim, size in enumerate(target.dims) if dim not in by_dim]
-    return _broadcast_elements(list(by_dim.values())) * prod(whole_dims)
+def _is_mask(index: Value) -> bool:
+    return index.dtype_name in ("bool", "uint8")
+
+
+def is_one_mask(inputs: Inputs) -> bool:
+    """Whether the indices of `tensor[indices]` are a mask and no more."""
+    indices = inputs["indices"].tensors()
+    return len(indices) == 1 and _is_mask(indices[0])
+
+
+def whole_dims(inputs: Inputs) -> list[int]:
+    """The dimensions that `tensor[indices]` takes whole. A mask stands for as many as it has."""
+    whole, dim = [], 0
+    for index in inputs["indices"].items:
+        if index.kind != "tensor":
+            whole.append(dim)
+        dim += len(index.dims) if _is_mask(index) else 1
+    return [*whole, *range(dim, len(inputs[0].dims))]
+
+
+def _selected_by_indices(inputs: Inputs) -> _Reach | None:
+    """None if a mask's values are absent, and nothing else tells how many it selects."""
+    indices, whole = inputs["indices"].tensors(), whole_dims(inputs)
+    width = prod(inputs[0].dims[dim] for dim in whole)
+    if not any(map(_is_mask, indices)):
+        return _Reach(_broadcast_elements(indices), width)
+    selected = _values_for_mask(inputs, whole) or inputs.tallies.get(SELECTED)
+    return None if selected is None else _Reach(selected, width)
+
+
+def _values_for_mask(inputs: Inputs, whole: list[int]) -> int | None:
+    """How many places one mask selects, if each is given a value of its own."""
+    if not is_one_mask(inputs):
+        return None
+    mask_dim = [index.kind for index in inputs["indices"].items].index("tensor")
+    dims_after = len([dim for dim in whole if dim > mask_dim])
+    value_dims = inputs["values"].dims  # they are aligned from the right
+    if len(value_dims) <= dims_after or value_dims[-1 - dims_after] == 1:
+        return None
+    return value_dims[-1 - dims_after]
 
 
 class _Scatter(NamedTuple):
-    touched_elements: Callable[[Inputs], int]
+    reach: Callable[[Inputs], _Reach | None]
     always_adds: bool = False  # the others accumulate only if an argument says so
 
 
 _SCATTERS = {
     **dict.fromkeys(names("index_put _index_put_impl _unsafe_index_put"), _Scatter(_selected_by_indices)),
-    **dict.fromkeys(names("put index_copy index_reduce"), _Scatter(_one_for_each_source_element)),
-    **dict.fromkeys(names("scatter scatter_reduce"), _Scatter(_one_for_each_index)),
-    "aten::index_add": _Scatter(_one_for_each_source_element, always_adds=True),
-    "aten::scatter_add": _Scatter(_one_for_each_index, always_adds=True),
-    "aten::index_fill": _Scatter(_one_slice_for_each_index),
+    **dict.fromkeys(names("index_copy index_reduce index_fill"), _Scatter(_a_slice_for_each_index)),
+    **dict.fromkeys(names("put scatter scatter_reduce"), _Scatter(_an_element_for_each_index)),
+    "aten::index_add": _Scatter(_a_slice_for_each_index, always_adds=True),
+    "aten::scatter_add": _Scatter(_an_element_for_each_index, always_adds=True),
 }
 SCATTERS = frozenset(_SCATTERS)
 
 
-def accumulates(inputs: Inputs) -> bool:
+def _reach(inputs: Inputs) -> _Reach | None:
+    return _SCATTERS[family(inputs.schema.name)].reach(inputs)
+
+
+def _accumulates(inputs: Inputs) -> bool:
     """Whether a scatter combines with what its target held."""
     scatter = _SCATTERS[family(inputs.schema.name)]
     return scatter.always_adds or bool(inputs.get("accumulate", "reduce").value)
 
 
-def touched_elements(inputs: Inputs) -> int:
-    """How many elements a scatter writes. For a boolean mask, how many values it was given."""
-    return _SCATTERS[family(inputs.schema.name)].touched_elements(inputs)
+def _touched_elements(inputs: Inputs) -> int | None:
+    """Those of its target, each once however often the indices name it."""
+    reach = _reach(inputs)
+    if reach is None:
+        return None
+    if "indices" in inputs.schema.arguments and is_one_mask(inputs):  # which names no place twice
+        return reach.places * reach.width
+    return inputs.tallies.get(DISTINCT, reach.places) * reach.width
 
 
 @ARITHMETIC.register(" ".join(SCATTERS))
-def _scatter(inputs: Inputs, outputs: Outputs) -> int:
-    if accumulates(inputs) and not is_integral(inputs[0]):
-        return touched_elements(inputs)
-    return 0
+def _scatter_flops(inputs: Inputs, outputs: Outputs) -> int | None:
+    if not _accumulates(inputs) or is_integral(inputs[0]):
+        return 0
+    reach = _reach(inputs)
+    return None if reach is None else reach.places * reach.width
+
+
+@PARTLY_READ.register(" ".join(SCATTERS))
+def _scatter_reads(inputs: Inputs, outputs: Outputs) -> Parts | None:
+    parts: dict[int | str, int] = {}
+    if "src" in inputs.schema.arguments:
+        parts["src"] = inputs["index"].numel  # it may be larger than the index
+    if not is_in_place(inputs):
+        return parts  # it copies the whole target first
+    needs_old_values = _accumulates(inputs) and inputs.get("include_self").value is not False
+    touched = _touched_elements(inputs) if needs_old_values else 0
+    return None if touched is None else {**parts, 0: touched}
+
+
+@PARTLY_WRITTEN.register(" ".join(SCATTERS))
+def _scatter_writes(inputs: Inputs, outputs: Outputs) -> int | None:
+    if not is_in_place(inputs):
+        return declared_writes(inputs, outputs)
+    touched = _touched_elements(inputs)
+    return None if touched is None else part_bytes(inputs[0], touched)
+
+
+# Masks that are broadcast over their target
+
+
+def _masked_elements(inputs: Inputs) -> int:
+    """A mask whose values are absent is taken to select nothing, which keeps the count a lower bound."""
+    mask = inputs["mask"]
+    repeats = _broadcast_elements([inputs[0], mask]) // max(mask.numel, 1)
+    return inputs.tallies.get(SELECTED, 0) * repeats
+
+
+@PARTLY_READ.register("masked_fill masked_scatter")
+def _masked_reads(inputs: Inputs, outputs: Outputs) -> Parts:
+    parts: dict[int | str, int] = {}
+    if is_in_place(inputs):
+        parts[0] = 0
+    if "source" in inputs.schema.arguments:
+        parts["source"] = _masked_elements(inputs)
+    return parts
+
+
+@PARTLY_READ.register("masked_scatter_backward")
+def _masked_scatter_backward(inputs: Inputs, outputs: Outputs) -> Parts:
+    return {0: _masked_elements(inputs)}
+
+
+@PARTLY_WRITTEN.register("masked_fill masked_scatter")
+def _masked_writes(inputs: Inputs, outputs: Outputs) -> int:
+    if is_in_place(inputs):
+        return part_bytes(inputs[0], _masked_elements(inputs))
+    return declared_writes(inputs, outputs)

@@ -153,6 +153,7 @@ def test_a_new_field_makes_a_file_of_version_2(field, value, tmp_path):
         ({"tallies": {"selected": 0.5}}, "tallies"),
         ({"precision": "int3"}, "precision"),
         ({"tallies": {"selected": 1}}, "is no kernel"),
+        ({"precision": "tf32"}, "is no kernel"),
     ],
 )
 def test_damaged_fields_of_version_2(fields, problem, tmp_path):

@@ -145,6 +145,8 @@ def test_bytes_of_each_kernel_equal_spikingjelly():
                     differing.add(kernel.name + " (eval)" * (not training and "batch_norm" in kernel.name))
     assert len(compared) > 20
     assert {name.removeprefix("aten::") for name in differing} == {
+        "convolution",
+        "convolution_backward",
         "native_batch_norm",
         "native_batch_norm_backward",
         "native_batch_norm_backward (eval)",

@@ -195,7 +195,7 @@ def tied():
 def test_a_meta_model_counts_like_a_real_one(engine):
     with torch.device("meta"):
         absent = tied()
-    tokens = torch.randint(9, (5, 2))
+    tokens = torch.arange(10).view(5, 2) % 9  # as distinct as they can be, which is assumed of meta ones
     expected = answers(Analysis(tied(), tokens, engine=engine, weightless=False))
     assert answers(Analysis(absent, tokens, engine=engine)) == expected
     assert answers(Analysis(absent, tokens.to("meta"), engine=engine)) == expected

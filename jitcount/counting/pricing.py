@@ -12,10 +12,15 @@ from msgspec import Struct
 from jitcount.counting.settings import SavedCounts, Settings
 from jitcount.errors import BrokenRuleWarning, JitcountError, module_label, warn
 from jitcount.graph import UNSEEN_KERNEL, Call, Graph, Inputs, Number, Op
-from jitcount.handles import IGNORED_OPS, Handle, metric_named
+from jitcount.handles import Handle, metric_named
+from jitcount.handles.ignored import costs_nothing
+from jitcount.handles.touched import FORMULA_FLOPS
 
 # fvcore's label, by which users look convolutions up.
 _LABELS = {"aten::_convolution": "conv", "aten::convolution": "conv", "aten::_convolution_mode": "conv"}
+
+# By metric: how many FLOPs of a library's formula make one. By torch's convention they are all of products.
+_FORMULA_FLOPS_FOR_ONE = {"flops": 1, "macs": 2}
 
 
 class HandleError(JitcountError, ValueError):
@@ -92,9 +97,11 @@ class Pricer:
         return Entry(kernel, operator, {_LABELS.get(operator) or _short_name(operator): count})
 
     def _run_rule(self, kernel: Op) -> int | None:
-        rule = self._metric.find(kernel.call.schema) if self._has_rules else None
-        if rule is None:
+        if not self._has_rules:
             return None
+        rule = self._metric.find(kernel.call.schema)
+        if rule is None:
+            return _by_formula(kernel, self._metric.name)
         try:
             return rule(Inputs(kernel.call, kernel.synapse, kernel.tallies), kernel.call.outputs)
         except Exception as error:
@@ -103,10 +110,15 @@ class Pricer:
             return None
 
 
+def _by_formula(kernel: Op, metric: str) -> int | None:
+    if kernel.tallies is None or FORMULA_FLOPS not in kernel.tallies or metric not in _FORMULA_FLOPS_FOR_ONE:
+        return None
+    return kernel.tallies[FORMULA_FLOPS] // _FORMULA_FLOPS_FOR_ONE[metric]
+
+
 def is_free(op: Op) -> bool:
     """Whether the kernel costs nothing under every metric: a view, or bookkeeping."""
-    schema = op.call.schema
-    return "view" in schema.tags or schema.name in IGNORED_OPS
+    return costs_nothing(op.call.schema)
 
 
 def _short_name(operator: str) -> str:

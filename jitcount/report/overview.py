@@ -14,6 +14,7 @@ from jitcount.gaps import Gap
 from jitcount.graph import Number, walk
 from jitcount.handles import CUSTOM, all_metrics, default_metrics, metric_named
 from jitcount.memory.timeline import Timeline
+from jitcount.version import __version__
 
 _FEWEST_REPEATS = 3
 
@@ -139,6 +140,8 @@ class Overview:
         """What a reader should know, beside the gaps."""
         graph = self.graph
         remarks = list(graph.run.notes)
+        if graph.run.totals_only and graph.run.versions.get("jitcount") != __version__:
+            remarks.append("These totals were priced by another release of jitcount, whose rules may differ.")
         if note := self.queries.uncalled_note(graph):
             remarks.append(note)
         if ignored := self._ignored():

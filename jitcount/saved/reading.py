@@ -25,6 +25,7 @@ from jitcount.graph import (
     TensorRef,
     Totals,
 )
+from jitcount.handles.assumptions import with_assumptions
 from jitcount.saved import version2 as disk
 from jitcount.saved.validation import Inconsistent, check_document, check_graph, check_value
 from jitcount.values import Value
@@ -56,6 +57,8 @@ def from_document(document: disk.Document) -> Contents:
     )
     settings = _settings(document, all_ops)
     check_graph(graph, settings)
+    if document.version == 1:
+        graph = with_assumptions(graph)
     return Contents(graph, settings, document.run.versions.get("cache_key"))
 
 

@@ -10,6 +10,7 @@ from jitcount.errors import JitcountError
 from jitcount.graph import UNSEEN_KERNEL, Call, Graph, Inputs, Op, Synapse, walk
 from jitcount.handles import all_metrics
 from jitcount.handles.crossbar import map_layer
+from jitcount.handles.touched import tally_names
 from jitcount.saved.version2 import Document
 from jitcount.values import Value
 
@@ -121,9 +122,8 @@ def check_graph(graph: Graph, settings: Settings) -> None:
     _check_kernels(graph)
     for op in walk(graph.ops):
         if op.children is not None:
-            _require(
-                op.totals is None and op.synapse is None and op.tallies is None, f"{op.name} is no kernel"
-            )
+            only_of_kernels = (op.totals, op.synapse, op.tallies, op.precision)
+            _require(all(field is None for field in only_of_kernels), f"{op.name} is no kernel")
     for call in graph.module_calls:
         exist = call.start <= call.stop <= len(graph.kernels)
         _require(exist, "a module call has a dangling reference to a kernel")
@@ -150,6 +150,9 @@ def _check_kernels(graph: Graph) -> None:
             born = storage.born or 0
             freed = end_of_run if storage.freed is None else storage.freed
             _require(born <= freed <= end_of_run, f"{where} uses a storage with an impossible life")
+        if op.tallies is not None:
+            unknown = sorted(op.tallies.keys() - tally_names(call))
+            _require(not unknown, f"{where} ({op.name}) has the unknown tallies {unknown}")
         if op.synapse is not None:
             _check_synapse(op, op.synapse, where)
 

@@ -60,7 +60,8 @@ for name, left, right in [
     ]
 
 # Lookups
-PICKS, GRID, SLICES = torch.arange(PICKED), indices(PICKED, SOME), rand(PICKED, COLUMNS)
+PICKS, SLICES = torch.arange(PICKED), rand(PICKED, COLUMNS)
+GRID = PICKS[:, None].repeat(1, SOME)  # no two of its indices name one element
 MASK = (torch.arange(N) < PICKED).view(ROWS, COLUMNS)
 ROW_MASK = torch.ones(PICKED, 1, dtype=torch.bool)
 CASES += [
@@ -88,23 +89,16 @@ CASES += [
         ROWS * PICKED * SOME * (LONG + FLOAT),
     ),
 ]
-TABLE, LOOKED_UP, OFFSETS, FETCHED = (
-    reductions.TABLE,
-    reductions.LOOKED_UP,
-    reductions.OFFSETS,
-    reductions.FETCHED,
-)
+TABLE, LOOKED_UP, OFFSETS = reductions.TABLE, reductions.LOOKED_UP, reductions.OFFSETS
+FETCHED = reductions.WIDTH  # every index names the first row
 for name in ("_embedding_bag", "_embedding_bag_forward_only"):
     CASES.append(reads(call(name, TABLE, LOOKED_UP, OFFSETS), nbytes(LOOKED_UP, OFFSETS) + FETCHED * FLOAT))
-# torch gives both kinds of quantized table an element size of one byte.
-for bits, dtype in {"byte": torch.quint8, "4bit": torch.quint4x2}.items():
+for bits, dtype, row in [("byte", torch.quint8, FETCHED), ("4bit", torch.quint4x2, FETCHED // 2)]:
     CASES += [
-        reads(
-            reductions.quantized_lookup(f"quantized::embedding_{bits}", dtype), nbytes(LOOKED_UP) + FETCHED
-        ),
+        reads(reductions.quantized_lookup(f"quantized::embedding_{bits}", dtype), nbytes(LOOKED_UP) + row),
         reads(
             reductions.quantized_bag(f"quantized::embedding_bag_{bits}", dtype),
-            nbytes(LOOKED_UP, OFFSETS) + FETCHED,
+            nbytes(LOOKED_UP, OFFSETS) + row,
         ),
     ]
 
@@ -114,8 +108,8 @@ for name, arguments, operands, touched, accumulates in [
     ("_index_put_impl", ([PICKS], ROW, True), nbytes(PICKS, ROW), nbytes(SLICES), True),
     ("put", (PICKS, rand(PICKED)), PICKED * (LONG + FLOAT), PICKED * FLOAT, False),
     ("scatter", (0, GRID, 1.0), nbytes(GRID), PICKED * SOME * FLOAT, False),
-    ("scatter_add", (0, GRID, SLICES), nbytes(GRID, SLICES), PICKED * SOME * FLOAT, True),
-    ("scatter_reduce", (0, GRID, SLICES, "sum"), nbytes(GRID, SLICES), PICKED * SOME * FLOAT, True),
+    ("scatter_add", (0, GRID, SLICES), nbytes(GRID, SLICES[:, :SOME]), PICKED * SOME * FLOAT, True),
+    ("scatter_reduce", (0, GRID, SLICES, "sum"), nbytes(GRID, SLICES[:, :SOME]), PICKED * SOME * FLOAT, True),
     ("index_add", (0, PICKS, SLICES), nbytes(PICKS, SLICES), nbytes(SLICES), True),
     ("index_reduce", (0, PICKS, SLICES, "prod"), nbytes(PICKS, SLICES), nbytes(SLICES), True),
     ("index_copy", (0, PICKS, SLICES), nbytes(PICKS, SLICES), nbytes(SLICES), False),

@@ -1,0 +1,87 @@
+"""The tables of kernels that touch only a part of an operand, and what their rules share.
+
+Where that part depends on values, a rule finds in `Inputs.tallies` what they came to. Without the tally it
+takes the assumption that docs/traffic.md states, or returns None.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from math import prod
+
+from jitcount.graph import Call, Inputs
+from jitcount.handles.registry import Outputs, RuleTable
+from jitcount.values import Value
+
+# The names of tallies.
+DISTINCT = "distinct"  # the different places that indices or coordinates name: rows, elements, pixels
+SELECTED = "selected"  # the places that a mask selects, or the targets that a loss does not ignore
+GROUPS = "groups"  # of a grouped product, those that are not empty
+ROUTED = "routed"  # and their sizes together
+ROWS, COLUMNS = "rows", "columns"  # of a sparse matrix, those that store anything
+FORMULA_FLOPS = "formula_flops"  # of a kernel with no rule: what its library's formula gave
+
+# By an argument's position or name: how many of its elements are read. It is never charged more than it has.
+Parts = Mapping[int | str, int]
+PARTLY_READ: RuleTable[Callable[[Inputs, Outputs], Parts | None]] = RuleTable()
+# All the bytes that a kernel writes.
+PARTLY_WRITTEN: RuleTable[Callable[[Inputs, Outputs], int | None]] = RuleTable()
+
+
+def distinct_in_list(position: int) -> str:
+    """The name of `DISTINCT` for one tensor of a list."""
+    return f"{DISTINCT}_{position}"
+
+
+def tally_names(call: Call) -> list[str]:
+    """All that a tally of this call may be named."""
+    longest_list = max((len(value.items) for value in call.inputs), default=0)
+    by_position = map(distinct_in_list, range(longest_list))
+    return [DISTINCT, SELECTED, GROUPS, ROUTED, ROWS, COLUMNS, FORMULA_FLOPS, *by_position]
+
+
+def elements_along(tensor: Value, dims: Iterable[int]) -> int:
+    """Elements of a slice that spans these dimensions. Those that a broadcast repeats count once."""
+    strides = tensor.strides or [1] * len(tensor.dims)
+    return prod(tensor.dims[dim] if strides[dim] else min(tensor.dims[dim], 1) for dim in dims)
+
+
+def other_dims(tensor: Value, *dims: int) -> list[int]:
+    """A tensor's dimensions without these, which may count from the end."""
+    rank = len(tensor.dims)
+    return [dim for dim in range(rank) if dim not in dims and dim - rank not in dims]
+
+
+def distinct_bytes(value: Value) -> int:
+    """Bytes of a tensor's distinct elements: a broadcast or overlapping view holds fewer than it shows."""
+    if value.kind != "tensor":
+        return sum(map(distinct_bytes, value.items))
+    if value.strides is None or 0 in value.dims:
+        return value.nbytes
+    not_broadcast = [(size, stride) for size, stride in zip(value.dims, value.strides) if stride != 0]
+    shown = prod(size for size, _ in not_broadcast)
+    spanned = 1 + sum((size - 1) * stride for size, stride in not_broadcast)
+    return min(shown, spanned) * value.itemsize
+
+
+def part_bytes(value: Value, elements: int) -> int:
+    """Bytes of so many elements of a tensor, a list of tensors or packed weights; at most all of it."""
+    itemsize = min((item.itemsize for item in value.items if item.itemsize), default=value.itemsize)
+    return min(elements * itemsize, distinct_bytes(value))
+
+
+def declared_writes(inputs: Inputs, outputs: Outputs) -> int:
+    """Bytes of the arguments that a kernel changes in place, and of the results that are asked of it."""
+    schema = inputs.schema
+    in_place = sum(distinct_bytes(inputs[position]) for position in schema.written)
+    if "returns_argument" in schema.tags:
+        return in_place
+    mask = inputs.get("output_mask", "grad_input_mask").value
+    if mask and len(mask) == len(outputs):
+        outputs = [output for output, is_wanted in zip(outputs, mask) if is_wanted]
+    return in_place + sum(map(distinct_bytes, outputs))
+
+
+def is_in_place(inputs: Inputs) -> bool:
+    """Whether a kernel changes its first argument."""
+    return 0 in inputs.schema.written
