@@ -137,6 +137,7 @@ def test_presets_follow_from_their_chips(
 ):
     plain, half = 2 * processors * lanes * clock, 2 * processors * tensor_macs * tensor_clock
     rates = {"float64": plain, "float32": plain, "float16": half, "bfloat16": half, "int8": 2 * half}
+    rates["tf32"] = half / 2
     if name.startswith("h100"):
         rates["float8"] = 2 * half
     device = Device.preset(name)

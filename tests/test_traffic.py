@@ -195,6 +195,7 @@ def test_tokens_spread_over_the_experts_unless_their_routing_is_known(tokens, en
     assumed = Analysis(mixture(), rows, metric="memory_read", engine=engine, strict=True)
     assert assumed.total("experts") == min(tokens, EXPERTS) * OF_AN_EXPERT + others
     assert assumed.weightless and "as many experts" in notes_of(assumed)
+    assert "as many experts" in str(assumed.roofline("h100-sxm"))
     known = Analysis(mixture(), rows, metric="memory_read", engine=engine, weightless=False)
     assert known.total("experts") == OF_AN_EXPERT + others and not notes_of(known)
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -36,15 +38,35 @@ def _flops(dtype: torch.dtype, device: torch.device) -> float:
     return best
 
 
-def measure(name: str) -> tuple[dict[torch.dtype, float], float]:
+@contextmanager
+def _cuda_products_in(precision: str) -> Iterator[None]:
+    setting: Any = torch.backends.cuda.matmul
+    before = setting.fp32_precision
+    setting.fp32_precision = precision
+    try:
+        yield
+    finally:
+        setting.fp32_precision = "none"  # if it followed a wider setting, it must do so again
+        if setting.fp32_precision != before:
+            setting.fp32_precision = before
+
+
+def measure(name: str) -> tuple[dict[torch.dtype | str, float], float]:
     """FLOP/s by dtype, and bytes a second."""
     try:
         device = torch.device(name)
         source = torch.ones(_COPIED_BYTES // 4, dtype=torch.float32, device=device)
     except (RuntimeError, AssertionError) as error:
         raise BadValueError(f"cannot measure the device {name!r}: {error}") from error
-    dtypes = [torch.float32, torch.bfloat16, torch.float16]
+    dtypes = [torch.bfloat16, torch.float16]
     if device.type != "mps":
         dtypes.append(torch.float64)
     bandwidth = 2 * _COPIED_BYTES / _best_time(partial(torch.empty_like(source).copy_, source), device)
-    return {dtype: _flops(dtype, device) for dtype in dtypes}, bandwidth
+    rates: dict[torch.dtype | str, float] = {dtype: _flops(dtype, device) for dtype in dtypes}
+    with _cuda_products_in("ieee"):
+        rates[torch.float32] = _flops(torch.float32, device)
+    rates["tf32"] = rates[torch.float32]  # where there is none, a kernel that may use it runs in float32
+    if device.type == "cuda":
+        with _cuda_products_in("tf32"):
+            rates["tf32"] = _flops(torch.float32, device)
+    return rates, bandwidth

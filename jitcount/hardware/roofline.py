@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,9 @@ from jitcount.display.table import MODULE, Column, Row, Table, Tabular
 from jitcount.display.text import format_count, format_seconds
 from jitcount.gaps import explain, marked
 from jitcount.graph import Op
-from jitcount.hardware.devices import Device, rate_for
+from jitcount.handles.assumptions import assumptions_among
+from jitcount.hardware.devices import Device
+from jitcount.hardware.formats import Rate, quickest_rate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -43,13 +46,16 @@ class Roofline(Tabular):
         graph, mode = queries.detailed_graph("the roofline"), queries.settings.ancestor_mode
         flops, memory = queries.counts("flops"), queries.counts("memory")
         work = side_by_side([flops, memory])
-        by_module = add_up(graph, [(each.op.scope, _cost(each, device)) for each in work], mode)
+        rates = {each.op: quickest_rate(graph, each.op, device) for each in work if each.amount("flops")}
+        by_module = add_up(graph, [(each.op.scope, _cost(each, rates, device)) for each in work], mode)
 
         self.device = device
         self.modules = {module.name: _module_roofline(cost) for module, cost in zip(graph.modules, by_module)}
         self.gaps = list(dict.fromkeys(flops.gaps + memory.gaps))
-        self.remarks = _missing_rates(work, device)
-        self.roof = _roof(work, device)  # FLOP/s
+        self._missing_rates = _missing_rates(rates.values())
+        formats = sorted({rate.note for rate in rates.values() if rate.note})
+        self.remarks = [*self._missing_rates, *formats, *assumptions_among(graph.run.notes)]
+        self.roof = _roof(work, rates, device)  # FLOP/s
         self._modules = graph.modules
         self._depths = [len(graph.owners(index)) - 1 for index in range(len(graph.modules))]
         self._cell_gaps = []
@@ -66,7 +72,7 @@ class Roofline(Tabular):
     @property
     def warnings(self) -> list[str]:
         """Why the bound is incomplete or loose."""
-        return explain(self.gaps) + self.remarks
+        return explain(self.gaps) + self._missing_rates
 
     def points(self) -> dict[str, ModuleRoofline]:
         """The modules to draw: those that do work, and have no child that does."""
@@ -123,24 +129,10 @@ class Roofline(Tabular):
         return Table([MODULE, *numbers], rows, heading, self.remarks, self.gaps)
 
 
-def _dtype(op: Op) -> str:
-    """The dtype that the op computes in."""
-    tensors = (op.call.input_tensors() or op.call.output_tensors())[:3]
-    if not tensors:
-        return "float32"
-    floats = [tensor for tensor in tensors if "float" in tensor.dtype_name]
-    # The widest operand would be a bias or a scale; the factors decide which units do the work.
-    return min(floats or tensors, key=lambda tensor: tensor.itemsize).dtype_name
-
-
-def _rate(op: Op, device: Device) -> float:
-    return rate_for(device, _dtype(op)) or max(device.peak_flops.values())
-
-
-def _cost(work: Work, device: Device) -> Amounts:
+def _cost(work: Work, rates: Mapping[Op, Rate], device: Device) -> Amounts:
     """Its FLOPs and bytes, and its time under the label of what limits it."""
     flops, nbytes = work.amount("flops"), work.amount("memory")
-    computing = flops / _rate(work.op, device)
+    computing = rates[work.op].seconds_for(flops) if flops else 0.0
     moving = nbytes / device.bandwidth
     if computing > moving:
         return {"flops": flops, "bytes": nbytes, "computing": computing}
@@ -153,17 +145,23 @@ def _module_roofline(cost: Amounts) -> ModuleRoofline:
     return ModuleRoofline(cost.get("flops", 0), cost.get("bytes", 0), computing + moving, bound)
 
 
-def _roof(work: list[Work], device: Device) -> float:
-    """One rate to draw, though each dtype has its own: that of the op with the most FLOPs."""
-    if not work:
+def _roof(work: list[Work], rates: Mapping[Op, Rate], device: Device) -> float:
+    """One rate to draw, though each format has its own: that of the op with the most FLOPs."""
+    if not rates:
         return max(device.peak_flops.values())
-    return _rate(max(work, key=lambda each: each.amount("flops")).op, device)
+    return rates[max(work, key=lambda each: each.amount("flops")).op].flops_a_second
 
 
-def _missing_rates(work: list[Work], device: Device) -> list[str]:
-    dtypes = {_dtype(each.op) for each in work if each.amount("flops")}
-    return [
-        f"The device has no rate for {dtype}; its highest rate is used, so the bound is loose."
-        for dtype in sorted(dtypes)
-        if rate_for(device, dtype) is None
-    ]
+def _missing_rates(rates: Collection[Rate]) -> list[str]:
+    remarks = []
+    for dtype in sorted({rate.missing for rate in rates if rate.missing}):
+        if dtype == "tf32":
+            remarks.append(
+                "The device has no rate for TF32, which torch may pick for some of these kernels; its "
+                "float32 rate is used. If it has TF32, give a 'tf32' rate, or a run can beat the bound."
+            )
+        else:
+            remarks.append(
+                f"The device has no rate for {dtype}; its highest rate is used, so the bound is loose."
+            )
+    return remarks
