@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitcount.capture.base.schemas import bind
 from jitcount.capture.kernels.protocols import Kernel
 
 Tally = dict[str, int]
@@ -25,20 +24,24 @@ class Operands:
     """The arguments by position or name, and the results. Only `values` and `array` may be read from."""
 
     def __init__(self, kernel: Kernel) -> None:
-        schema, self._arguments = bind(kernel.facts.func, kernel.args, kernel.kwargs)
+        self._names = kernel.facts.schema.arguments
         self._kernel = kernel
         self.results = kernel.outputs
-        self.is_in_place = 0 in schema.written
+        self.is_in_place = 0 in kernel.facts.schema.written
         self.was_read = False
         self.derived_from = 0  # all that the values that were read derive from, as for `Tracked`
 
     def __getitem__(self, key: int | str) -> Any:
-        if isinstance(key, int):
-            key = self._kernel.facts.schema.arguments[key]
-        return self._arguments[key]
+        kernel = self._kernel
+        position = key if isinstance(key, int) else self._names.index(key)
+        if position < len(kernel.args):
+            return kernel.args[position]
+        if self._names[position] in kernel.kwargs:
+            return kernel.kwargs[self._names[position]]
+        return kernel.facts.inputs[position].value  # its default
 
     def __contains__(self, name: str) -> bool:
-        return name in self._arguments
+        return name in self._names
 
     def values(self, tensor: Tensor) -> Tensor:
         """An operand as the kernel met it, or a result. Raises `NoValues` sooner than have any computed."""

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from jitcount.graph import Precision
 from jitcount.handles.precision import Setting
 
-_backends: Any = torch.backends
+# What torch.backends calls. Its attributes take several times as long, and each contraction asks.
+_precision_of = torch._C._get_fp32_precision_getter
+_uses_cudnn = torch._C._get_cudnn_enabled
 
 
 def allowed_precision(setting: Setting) -> Precision:
     """The quickest format on either a CPU or a GPU, since a run on one is often a stand-in for the other."""
-    on_gpu = _backends.cuda.matmul
-    if setting != "matmul" and _backends.cudnn.enabled:
-        on_gpu = getattr(_backends.cudnn, setting)
-    allowed = (on_gpu.fp32_precision, getattr(_backends.mkldnn, setting).fp32_precision)
+    gpu_setting = setting if _uses_cudnn() else "matmul"
+    allowed = (_precision_of("cuda", gpu_setting), _precision_of("mkldnn", setting))
     if "bf16" in allowed:
         return "bfloat16"
     return "tf32" if "tf32" in allowed else "float32"
