@@ -18,8 +18,8 @@ _INDICES = (
     "Some indices or sampling positions had no values, so memory traffic assumes that they are as distinct "
     "as they can be."
 )
-_MASKS = "Some masks had no values, so memory traffic leaves out the elements that they select."
-_NOTES = (_EXPERTS, _INDICES, _MASKS)
+MASKS = "Some masks had no values, so memory traffic leaves out the elements that they select."
+_NOTES = (_EXPERTS, _INDICES, MASKS)
 
 _MASKING = names("masked_fill masked_scatter masked_scatter_backward")
 
@@ -37,7 +37,7 @@ def assumption_for(call: Call) -> str | None:
     if assumed is None or for_one_place is None:
         return None
     if family(call.schema.name) in _MASKING:
-        return _MASKS if assumed < for_one_place else None
+        return MASKS if assumed < for_one_place else None
     if assumed <= for_one_place:
         return None
     return _EXPERTS if call.schema.name in GROUPED else _INDICES

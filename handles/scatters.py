@@ -7,7 +7,7 @@ from itertools import zip_longest
 from math import prod
 from typing import NamedTuple
 
-from jitcount.graph import Inputs
+from jitcount.graph import Call, Inputs
 from jitcount.handles.arithmetic import ARITHMETIC, is_integral
 from jitcount.handles.registry import Outputs, family, names
 from jitcount.handles.touched import (
@@ -116,6 +116,12 @@ def _accumulates(inputs: Inputs) -> bool:
     """Whether a scatter combines with what its target held."""
     scatter = _SCATTERS[family(inputs.schema.name)]
     return scatter.always_adds or bool(inputs.get("accumulate", "reduce").value)
+
+
+def assigns_through_mask(call: Call) -> bool:
+    """Whether it is `x[mask] = v`, and only the mask's values could tell how much that writes."""
+    inputs = Inputs(call)
+    return family(call.schema.name) in SCATTERS and not _accumulates(inputs) and _reach(inputs) is None
 
 
 def _touched_elements(inputs: Inputs) -> int | None:

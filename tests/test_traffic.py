@@ -242,13 +242,19 @@ def test_a_note_tells_what_is_assumed(function, note, tmp_path):
     assert (loaded.total(), notes_of(loaded)) == (analysis.total(), notes)
 
 
-def test_assignment_through_an_uncomputed_mask_is_a_gap_in_traffic_alone():
+def test_assignment_through_an_uncomputed_mask_is_a_gap_unless_no_run_could_tell():
     def forward(m, x):
         x[m.fc(x) > 0] = 0
 
     analysis = Analysis(Wrap(forward, fc=nn.Linear(4, 4)), rand(4, 4))
     assert analysis.is_complete()
     assert analysis.metric("memory_write").unsupported_ops() == {"aten::index_put_": 1}
+
+    absent = Analysis(
+        Wrap(forward, fc=nn.Linear(4, 4)).to("meta"), rand(4, 4), metric="memory_write", strict=True
+    )
+    assert absent.total() == 4 * 4 * (FLOAT + 1)  # the layer's output, and the mask
+    assert "Some masks" in notes_of(absent)
 
 
 # Tallies in files, totals and the cache

@@ -105,7 +105,7 @@ class Capture:
         self._phases = Phases(scopes, storages, is_bounded=options.totals_only)
         self._log = OpLog()
         self.readers = Readers(scopes, storages, unseen, executor, pause)
-        self.tallies = Tallies(self.readers)
+        self.tallies = Tallies(storages, self.readers)
         self._tracer = (
             Tracer(scopes, tree.objects, list(subject.tensors)) if options.level == "traced" else None
         )

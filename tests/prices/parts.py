@@ -86,7 +86,12 @@ CASES += [
     Case(call("index_put", X, [ROW_MASK], ROW, True), flops=2 * COLUMNS),
     # With no values, only a value for each selected row tells how many there are.
     Case(call("index_put_", X.to("meta"), [ROW_MASK.to("meta")], meta(2, COLUMNS)), memory_write=MASKED),
-    Case(call("index_put_", X.to("meta"), [ROW_MASK.to("meta")], meta(COLUMNS)), flops=0, memory=UNSUPPORTED),
+    Case(call("index_put_", X.to("meta"), [ROW_MASK.to("meta")], meta(COLUMNS)), memory_write=0),
+    Case(
+        call("index_put_", X.to("meta"), [ROW_MASK.to("meta")], meta(COLUMNS), True),
+        flops=UNSUPPORTED,
+        memory=UNSUPPORTED,
+    ),
     traffic(call("masked_fill_", X.clone(), ROW_MASK[:, None], 0), ROWS, MASKED),
     traffic(call("masked_fill_", X.to("meta"), ROW_MASK[:, None].to("meta"), 0), ROWS, 0),
     traffic(call("masked_fill", X, WIDE_MASK, 0), ROWS + nbytes(X), nbytes(X)),

@@ -8,6 +8,7 @@ from functools import cache, partial
 import torch
 
 from jitcount.capture.base.patching import unobserved
+from jitcount.capture.base.storages import Storages
 from jitcount.capture.kernels import formulas, picks, samples
 from jitcount.capture.kernels.operands import NoValues, Operands, Tally
 from jitcount.capture.kernels.precision import allowed_precision
@@ -16,14 +17,15 @@ from jitcount.capture.kernels.readers import Readers
 from jitcount.errors import BrokenRuleWarning, warn
 from jitcount.graph import Op, Schema, Synapse
 from jitcount.handles import flops
-from jitcount.handles.assumptions import assumption_for, assumptions_among
+from jitcount.handles.assumptions import MASKS, assumption_for, assumptions_among
 from jitcount.handles.embeddings import BAGS
 from jitcount.handles.ignored import costs_nothing
 from jitcount.handles.lookups import PACKED_BAGS
 from jitcount.handles.precision import DEFAULT_PRECISIONS, setting_for
 from jitcount.handles.registry import RuleTable
 from jitcount.handles.routing import GROUPED
-from jitcount.handles.touched import FORMULA_FLOPS
+from jitcount.handles.scatters import assigns_through_mask
+from jitcount.handles.touched import FORMULA_FLOPS, SELECTED
 
 Counter = Callable[[Operands], Tally | None]
 
@@ -87,9 +89,10 @@ def _plan(schema: Schema) -> tuple[Counter | None, Counter | None, bool]:
 class Tallies:
     """A listener that fills `Op.tallies` and `Op.precision`. It never has a value computed."""
 
-    def __init__(self, readers: Readers) -> None:
+    def __init__(self, storages: Storages, readers: Readers) -> None:
         self.read_values = False  # other values of the same shapes may give other tallies
         self.read_random = False  # and so may other random numbers
+        self._storages = storages
         self._readers = readers
         self._assumptions: set[str | None] = set()
         self._by_formula: set[str] = set()  # operators
@@ -114,12 +117,20 @@ class Tallies:
             with unobserved():
                 op.tallies = counter(operands) or None
         except NoValues:
-            self._assumptions.add(assumption_for(op.call))
+            self._assume(op)
         except Exception as error:  # a fault of ours must not end the user's run
             warn(f"jitcount's tally of {op.name} raised {error!r}", BrokenRuleWarning)
-            self._assumptions.add(assumption_for(op.call))
+            self._assume(op)
         else:
             self._note_reads(operands)
+
+    def _assume(self, op: Op) -> None:
+        # Elsewhere such an assignment stays a gap, since `weightless=False` would give its true count.
+        if self._storages.has_meta_tensors and assigns_through_mask(op.call):
+            op.tallies = {SELECTED: 0}
+            self._assumptions.add(MASKS)
+        else:
+            self._assumptions.add(assumption_for(op.call))
 
     def _apply(self, op: Op, kernel: Kernel, formula: formulas.Formula) -> None:
         operands = Operands(kernel)
