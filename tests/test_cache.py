@@ -10,7 +10,7 @@ from torch import nn, rand
 
 import jitcount
 from jitcount import Analysis, JitcountWarning
-from jitcount.cache import lookup
+from jitcount.cache import conditions
 from tests.models import RUNS, Logged, answers, mlp, needs_torchscript, op, with_linear
 
 REPEATS = 1
@@ -67,7 +67,7 @@ CHANGES = {
     "parameter dtype": lambda net, patch: setattr(net, "spare", nn.Parameter(rand(1).double())),
     "frozen parameter": lambda net, patch: net.requires_grad_(False),
     "torch version": lambda net, patch: patch.setattr(torch, "__version__", "9"),
-    "jitcount version": lambda net, patch: patch.setattr(lookup, "__version__", "9"),
+    "jitcount version": lambda net, patch: patch.setattr(conditions, "__version__", "9"),
 }
 
 
@@ -156,3 +156,39 @@ def test_processes_share_a_folder(tmp_path):
     for process in [start(), start()]:
         assert process.communicate()[0].endswith("[24, 48]\n")
     assert start().communicate()[0] == "[24, 48]\n" and len(os.listdir(tmp_path)) == 2
+
+
+LIBRARIES = """
+import sys, torch, timm, torchvision, transformers, jitcount
+from jitcount.cache import lookup
+watch = lookup.RunWatch
+lookup.RunWatch = lambda: print("ran", end=" ") or watch()
+sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, vocab_size=9)
+image, tokens = torch.zeros(1, 3, 32, 32), torch.zeros(1, 4, dtype=torch.int64)
+cases = [
+    lambda: (torchvision.models.squeezenet1_1(), image),
+    lambda: (timm.create_model("test_vit", img_size=32), image),
+    lambda: (transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)), tokens),
+    lambda: (transformers.BertModel(transformers.BertConfig(**sizes)), tokens),
+]
+for case in cases[:: int(sys.argv[2])]:
+    torch.manual_seed(0)
+    model, inputs = case()
+    jitcount.Analysis(model.eval(), inputs, cache=sys.argv[1]).total()
+"""
+
+
+@pytest.mark.peers
+def test_models_of_libraries_hit_in_another_process_and_another_order(tmp_path):
+    def run(step):
+        command = [sys.executable, "-c", LIBRARIES, tmp_path, step]
+        return subprocess.check_output(command, text=True, cwd=Path(jitcount.__file__).parents[1])
+
+    assert [run("1"), run("-1")] == ["ran " * 4, ""]
+
+
+def test_a_deep_model_is_cached(ran):
+    model = nn.Linear(4, 4)
+    for _ in range(100):
+        model = nn.Sequential(model)
+    assert [ran(model, rand(4)) for _ in range(2)] == [True, False]

@@ -1,50 +1,134 @@
-"""What the cache key needs to know about Python code: whose it is, and which names it uses.
+"""Whose a piece of code is, and a digest of it.
 
 The user's code changes all the time, so the key follows all that it refers to. Doing so for torch or
-transformers would reach the whole interpreter, so an installed module is summed up by a *stamp*.
+transformers would reach the whole interpreter, so of installed code only what ran is followed (reads.py).
 """
 
 from __future__ import annotations
 
 import hashlib
+import os
 import sys
 import sysconfig
-from functools import cache
+from enum import Enum
+from functools import cache, lru_cache
+from importlib.machinery import PathFinder
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
+from typing import Any
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+import torch
+
 _INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_JITCOUNT = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-def is_library_file(filename: str) -> bool:
-    """Whether the file belongs to Python or to an installed package."""
-    if filename.startswith((_STANDARD_LIBRARY, "<frozen")):
-        return True
-    return any(folder in _INSTALL_FOLDERS for folder in Path(filename).parts)
+class Owner(Enum):
+    """Whose code it is. A package that is installed as editable is the user's."""
+
+    USER = "user"
+    LIBRARY = "library"  # any other installed package
+    TORCH = "torch"
+    PYTHON = "python"
+    JITCOUNT = "jitcount"
 
 
 @cache
-def library_stamp(module_name: str) -> str | None:
-    """Text that changes when an installed module does, or None for a module of the user's own."""
-    package = module_name.partition(".")[0]
-    if module_name == "__main__" or package not in sys.modules:
-        return None
-    if package in sys.stdlib_module_names or package in ("torch", "jitcount"):
-        return module_name  # their versions are in every key
-    filename = getattr(sys.modules.get(module_name), "__file__", None)
-    if filename is None or not is_library_file(filename):
-        return None
-    version = getattr(sys.modules[package], "__version__", "")
-    path = Path(filename)
-    digest = hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""
-    return f"{module_name} {version} {digest}"
+def _owner_of_file(filename: str) -> Owner:
+    if filename.startswith(_TORCH):
+        return Owner.TORCH
+    if filename.startswith(_JITCOUNT):
+        return Owner.JITCOUNT
+    if not _INSTALL_FOLDERS.isdisjoint(Path(filename).parts):
+        return Owner.LIBRARY
+    if filename.startswith((_STANDARD_LIBRARY, "<frozen")):
+        return Owner.PYTHON
+    return Owner.USER
 
 
-def names_in(code: CodeType) -> set[str]:
-    """The globals and attributes that the code names, in its nested functions too."""
-    names = set(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            names |= names_in(constant)
-    return names
+def owner_of_module(name: object) -> Owner:
+    """By its file, since a file of the user's may have a name such as `code.py`."""
+    if not isinstance(name, str) or name == "__main__":
+        return Owner.USER
+    package = name.partition(".")[0]
+    for candidate in (name, package):  # the parts of a compiled module have no file
+        filename = getattr(sys.modules.get(candidate), "__dict__", {}).get("__file__")
+        if isinstance(filename, str):
+            return _owner_of_file(filename)
+    if package in sys.stdlib_module_names or package == "pybind11_builtins":
+        return Owner.PYTHON
+    return Owner.USER
+
+
+def owner_of_code(code: CodeType, namespace: dict[str, Any]) -> Owner:
+    """Generated code, such as a dataclass's, has no file. It belongs to the module of its globals."""
+    owner = _owner_of_file(code.co_filename)
+    if owner is not Owner.USER or not code.co_filename.startswith("<"):
+        return owner
+    module = str(namespace.get("__name__"))
+    return Owner.PYTHON if module.startswith("namedtuple_") else owner_of_module(module)
+
+
+def is_imported(module: ModuleType) -> bool:
+    """Whether its name leads to it. Not so for one that was made by hand, or has been replaced."""
+    return sys.modules.get(module.__name__) is module
+
+
+def library_stamp(module_name: str) -> str:
+    """Text that changes when an installed module does. The versions of Python and torch are in every key."""
+    if owner_of_module(module_name) is not Owner.LIBRARY:
+        return module_name
+    package = getattr(sys.modules.get(module_name.partition(".")[0]), "__dict__", {})
+    filename = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
+    return f"{module_name} {package.get('__version__')} {_file_digest(filename)}"
+
+
+def source_stamp(module_name: str) -> str:
+    """A digest of the files that importing the module would run. Nothing is imported."""
+    digests = []
+    folders = None
+    for part in module_name.split("."):
+        spec = PathFinder.find_spec(part, folders)
+        if spec is None:
+            break
+        digests.append(_file_digest(spec.origin))
+        if spec.origin is None:  # a namespace package works out its folders from its imported parent
+            folders = [os.path.join(folder, part) for folder in folders or sys.path]
+        else:
+            folders = list(spec.submodule_search_locations or ())
+    return " ".join(digests)
+
+
+@cache
+def _file_digest(filename: str | None) -> str:
+    if filename is None or not os.path.isfile(filename):
+        return ""
+    return hashlib.sha256(Path(filename).read_bytes()).hexdigest()[:32]
+
+
+@lru_cache(maxsize=1 << 14)
+def code_digest(code: CodeType) -> str:
+    """Leaves out the file and the line numbers, so that comments and moves change nothing."""
+    parts = (
+        (code.co_code, getattr(code, "co_exceptiontable", b""), code.co_flags),  # the table is from 3.11
+        (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars),
+        (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount),
+        [_constant_text(constant) for constant in code.co_consts],
+    )
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def _constant_text(constant: object) -> str:
+    if isinstance(constant, CodeType):
+        return code_digest(constant)
+    if isinstance(constant, frozenset):  # its order differs by process
+        return ascii(sorted(map(ascii, constant)))
+    return ascii(constant)
+
+
+def with_nested(code: CodeType) -> list[CodeType]:
+    """The code, and that of the functions and classes that it defines."""
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return [code, *(each for constant in inner for each in with_nested(constant))]

@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from jitcount.counting.settings import Settings
 from jitcount.display.table import Column, Row, Table
@@ -19,22 +20,30 @@ _LEFT_BY_A_CRASH = re.compile(rf"\.{_ENTRY.pattern}\.[0-9a-f]+\.tmp")
 _PRINTED_KEY_LENGTH = 12
 
 
+class Entry(NamedTuple):
+    """A capture, and what its run read beyond its key. In the file, that text follows the key."""
+
+    graph: Graph
+    reads: str
+
+
 class CacheFolder:
     """A fault in reading or writing an entry costs a warning, and never the answer."""
 
     def __init__(self, folder: files.PathLike) -> None:
         self._folder = files.as_path(folder)
 
-    def get(self, key: str) -> Graph | None:
-        """The graph under this key, if there is a sound one."""
+    def get(self, key: str) -> Entry | None:
+        """The entry under this key, if there is a sound one."""
         path = self._folder / (key + _SUFFIX)
         try:
             if not path.exists():
                 return None
-            entry = files.load(path)
-            if entry.cache_key != key:
+            saved = files.load(path)
+            own_key, _, reads = (saved.cache_key or "").partition(" ")
+            if own_key != key:
                 raise files.FileError(f"{path} belongs to another key")
-            return entry.graph
+            return Entry(saved.graph, reads)
         except (files.FileError, OSError) as error:
             warn(f"A cache entry is unusable, so the model is counted again: {error}")
             return None
@@ -45,11 +54,11 @@ class CacheFolder:
             return any(self._folder.glob(f"{key}-*{_SUFFIX}"))
         return False
 
-    def put(self, key: str, graph: Graph) -> None:
+    def put(self, key: str, graph: Graph, reads: str) -> None:
         """Stores the graph, and makes the folder if need be."""
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            files.save(self._folder / (key + _SUFFIX), graph, Settings(), cache_key=key)
+            files.save(self._folder / (key + _SUFFIX), graph, Settings(), cache_key=f"{key} {reads}")
         except (files.FileError, OSError) as error:
             warn(f"The result was not cached: {error}")
 

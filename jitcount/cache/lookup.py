@@ -1,71 +1,107 @@
-"""Looks a capture up in the cache before running the model."""
+"""Looks a capture up in the cache before running the model.
+
+An entry is found by a fingerprint of the model, its inputs and torch's settings, and is then checked against
+what else its run read. A run is stored only if those two account for all that it did.
+"""
 
 from __future__ import annotations
 
+import os
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-import torch
+import msgspec
 
-from jitcount.cache.fingerprint import CannotFingerprint, Fingerprint
+from jitcount.cache.code import Owner
+from jitcount.cache.conditions import conditions
+from jitcount.cache.fingerprint import Fingerprint
 from jitcount.cache.folder import CacheFolder
-from jitcount.capture.base.describe import autocast_state
-from jitcount.capture.base.patching import unobserved
+from jitcount.cache.reads import Reads
+from jitcount.cache.state import CannotFingerprint
+from jitcount.cache.watching import RunWatch
+from jitcount.capture.base.patching import CAPTURE_LOCK, unobserved
 from jitcount.capture.forward import ForwardPass, capture
 from jitcount.graph import Graph
 from jitcount.saved.files import PathLike
-from jitcount.version import __version__
 
 
 def capture_through_cache(forward: ForwardPass, folder: PathLike) -> Graph:
     """A run that read no value is kept under a key of shapes alone, and any other under one of values too."""
     cache = CacheFolder(folder)
     options = (forward.engine, forward.weightless, forward.activity is not None)
-    subject = (_conditions(), options, forward.model, forward.args, forward.kwargs)  # with autocast still on
+    subject = (conditions(), options, forward.model, forward.args, forward.kwargs)
     try:
-        with unobserved():
+        with _fingerprinting():
             fingerprint = Fingerprint(subject)
-            graph = cache.get(fingerprint.key)
-            if graph is None and cache.has_entries_by_value(fingerprint.key):  # hashing values is slow
-                graph = cache.get(fingerprint.key_with_values)
+        graph = _find(cache, fingerprint)
     except CannotFingerprint as obstacle:
         return _uncached(capture(forward).graph, f"{obstacle} cannot be fingerprinted")
     if graph is not None:
         return graph
 
-    captured = capture(forward)
+    watch, imported_before, environment = RunWatch(), set(sys.modules), dict(os.environ)
+    captured = watch.run(lambda: capture(forward))
     if not captured.repeatable:
         return _uncached(captured.graph, "it depends on random numbers")
+    if reason := watch.obstacle or _code_outside_key(watch, fingerprint):
+        return _uncached(captured.graph, reason)
     try:
-        with unobserved():
+        with _fingerprinting():
             key = fingerprint.key_with_values if captured.read_values else fingerprint.key
+            reads = Reads.of(watch, imported_before, environment)
     except CannotFingerprint as obstacle:
         return _uncached(captured.graph, f"{obstacle} cannot be fingerprinted")
-    cache.put(key, captured.graph)
+    cache.put(key, captured.graph, msgspec.json.encode(reads).decode())
     return captured.graph
+
+
+@contextmanager
+def _fingerprinting() -> Iterator[None]:
+    """Apart from any capture, whose patches would enter the key. It looks at what no run may ever use."""
+    with CAPTURE_LOCK, unobserved(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            yield
+        except CannotFingerprint:
+            raise
+        except Exception as error:  # any object's own code may run here
+            raise CannotFingerprint(
+                f"an object that raises {type(error).__name__} when it is read"
+            ) from error
+
+
+def _find(cache: CacheFolder, fingerprint: Fingerprint) -> Graph | None:
+    if (graph := _if_current(cache, fingerprint.key)) is not None:
+        return graph
+    if not cache.has_entries_by_value(fingerprint.key):  # hashing values is slow
+        return None
+    with _fingerprinting():
+        key = fingerprint.key_with_values
+    return _if_current(cache, key)
+
+
+def _if_current(cache: CacheFolder, key: str) -> Graph | None:
+    entry = cache.get(key)
+    if entry is None:
+        return None
+    try:
+        with _fingerprinting():
+            is_current = msgspec.json.decode(entry.reads, type=Reads).are_unchanged()
+    except CannotFingerprint:
+        return None
+    return entry.graph if is_current else None
+
+
+def _code_outside_key(watch: RunWatch, fingerprint: Fingerprint) -> str | None:
+    """Such as a function that was put into a library's registry. What it read before the run is not known."""
+    for code, namespace, owner, _ in watch.functions.values():
+        if owner is Owner.USER and code not in fingerprint.own_code:
+            where = f"{code.co_name} in {namespace.get('__name__')}"
+            return f"it ran code that the model does not refer to ({where})"
+    return None
 
 
 def _uncached(graph: Graph, reason: str) -> Graph:
     return graph.with_note(f"The result was not cached, because {reason}.")
-
-
-def _conditions() -> list[object]:
-    """All outside the model that steers which kernels run."""
-    backends = torch.backends
-    return [
-        (__version__, str(torch.__version__), sys.version),
-        autocast_state(),
-        (torch.is_autocast_cache_enabled(), torch.is_inference_mode_enabled()),
-        (torch.get_default_dtype(), torch.get_default_device(), torch.get_num_threads()),
-        (torch.are_deterministic_algorithms_enabled(), backends.cpu.get_cpu_capability()),
-        (backends.mkldnn.enabled, backends.cudnn.enabled, backends.quantized.engine),
-        (backends.mha.get_fastpath_enabled(), backends.opt_einsum.enabled, backends.opt_einsum.strategy),
-        [
-            getattr(backends.cuda, f"{kind}_sdp_enabled")()
-            for kind in ("flash", "mem_efficient", "math", "cudnn")
-        ],
-        torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
-        [
-            list(getattr(torch.nn.modules.module, f"_global_forward_{kind}").values())
-            for kind in ("hooks", "pre_hooks")
-        ],
-    ]

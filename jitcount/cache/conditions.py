@@ -1,0 +1,61 @@
+"""torch's own settings, which steer the kernels of every model."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from jitcount.cache.code import Owner, owner_of_module
+from jitcount.cache.state import hook_tables
+from jitcount.capture.base.describe import autocast_state
+from jitcount.version import __version__
+
+# torch._C has a `_get_` function for each.
+_SWITCHES = """
+    cudnn_enabled cudnn_benchmark cudnn_deterministic mkldnn_enabled mkldnn_deterministic nnpack_enabled
+    flash_sdp_enabled mem_efficient_sdp_enabled math_sdp_enabled cudnn_sdp_enabled overrideable_sdp_enabled
+    sdp_priority_order math_sdp_allow_fp16_bf16_reduction cublas_allow_fp16_accumulation
+    cublas_allow_fp16_reduced_precision_reduction cublas_allow_bf16_reduced_precision_reduction
+    deterministic_algorithms deterministic_algorithms_warn_only deterministic_fill_uninitialized_memory
+    qengine linalg_preferred_backend
+""".split()
+# The older switches for TF32 set these too, and raise when they are read after these were set.
+_PRECISIONS = {
+    "generic": ("all",),
+    "cuda": ("all", "matmul", "conv", "rnn"),
+    "mkldnn": ("all", "matmul", "conv", "rnn"),
+}
+
+
+def conditions() -> list[object]:
+    """Call it before modes and autocast are turned off."""
+    backends, distributed = torch.backends, torch.distributed
+    is_distributed = distributed.is_available() and distributed.is_initialized()
+    modes = [*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
+    return [
+        (__version__, str(torch.__version__), sys.version, sys.flags.optimize),
+        autocast_state(),
+        (torch.is_autocast_cache_enabled(), torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()),
+        (torch.get_default_dtype(), torch.get_default_device(), torch.get_num_threads()),
+        [str(getattr(torch._C, f"_get_{name}")()) for name in _SWITCHES],
+        [torch._C._get_fp32_precision_getter(name, op) for name, ops in _PRECISIONS.items() for op in ops],
+        (backends.mha.get_fastpath_enabled(), backends.opt_einsum.enabled, backends.opt_einsum.strategy),
+        backends.cpu.get_cpu_capability(),
+        torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
+        (distributed.get_rank(), distributed.get_world_size()) if is_distributed else None,
+        [mode for mode in modes if owner_of_module(type(mode).__module__) is not Owner.JITCOUNT],
+        hook_tables(vars(nn.modules.module)),
+        _replaced_kernels(),
+        Tensor,  # its methods may be patched, whether or not the model holds a tensor
+    ]
+
+
+def _replaced_kernels() -> list[str]:
+    """Those that Python code has registered for torch's operators. torch adds meta kernels as it goes."""
+    return sorted(
+        key for key in torch.library._impls if key.startswith("aten/") and not key.endswith("/Meta")
+    )

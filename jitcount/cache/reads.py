@@ -1,0 +1,122 @@
+"""What a run read outside the model: the globals of installed modules, and variables of the environment.
+
+Which those are is known only after the run. So an entry lists them, with a digest of their values, and it is
+a hit only if they have those values again.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from types import ModuleType
+
+from msgspec import Struct
+
+from jitcount.cache.code import Owner, is_imported, library_stamp, owner_of_module, source_stamp
+from jitcount.cache.fingerprint import Fingerprint, held_by, member_of
+from jitcount.cache.usage import imported_names, usage_of
+from jitcount.cache.watching import ALL_VARIABLES, Function, RunWatch
+
+Names = dict[str, list[str]]  # of globals, by module
+
+# transformers enters its classes in these as it meets them. A model's entries follow from its own classes.
+_BOOKKEEPING = frozenset({"_registered_model_output_types", "_CAN_RECORD_REGISTRY"})
+
+
+class LateModule(Struct):
+    """One that the run was first to import. A later process may not have it yet."""
+
+    names: list[str]
+    digest: str
+    source: str
+
+
+class Reads(Struct):
+    """Names and digests only: no value is stored."""
+
+    names: Names
+    variables: list[str]
+    digest: str
+    late_modules: dict[str, LateModule]
+
+    @classmethod
+    def of(cls, watch: RunWatch, imported_before: Collection[str], environment: Mapping[str, str]) -> Reads:
+        """What the watched run read. The other arguments are from before it."""
+        names = _globals_read(watch.functions.values())
+        late = {
+            module: LateModule(names[module], _digest({module: names[module]}), source_stamp(module))
+            for module in names
+            if module not in imported_before
+        }
+        early = {module: names[module] for module in names if module not in late}
+        variables = sorted(watch.variables)
+        return cls(early, variables, _digest(early, _values(variables, environment)), late)
+
+    def are_unchanged(self) -> bool:
+        """Whether a run would read the same now."""
+        if not self.names.keys() <= sys.modules.keys():
+            return False
+        if _digest(self.names, _values(self.variables, os.environ)) != self.digest:
+            return False
+        for name, module in self.late_modules.items():
+            if name not in sys.modules:  # so nothing can have patched it
+                if source_stamp(name) != module.source:
+                    return False
+            elif _digest({name: module.names}) != module.digest:
+                return False
+        return True
+
+
+def _globals_read(functions: Iterable[Function]) -> Names:
+    found: dict[str, set[str]] = {}
+    for function in functions:
+        if function.owner in (Owner.LIBRARY, Owner.TORCH):
+            for module, name in _named_by(function):
+                found.setdefault(module, set()).add(name)
+    return {module: sorted(found[module] - _BOOKKEEPING) for module in sorted(found)}
+
+
+def _named_by(function: Function) -> Iterator[tuple[str, str]]:
+    """Each module and global that the function names, whichever of its branches ran."""
+    home = sys.modules.get(function.namespace.get("__name__", ""))
+    if home is None:
+        return
+    usage = usage_of(function.code)
+    own_name = getattr(function.code, "co_qualname", function.code.co_name).partition(".")[0]  # from 3.11
+    paths = [(home, chain.names) for chain in usage.chains if chain.is_global]
+    paths.append((home, (own_name,)))
+    for name in imported_names(usage, function.namespace):
+        if (imported := sys.modules.get(name)) is not None:
+            paths += [(imported, (each,)) for each in usage.read_attributes if each in vars(imported)]
+    for module, names in paths:
+        yield from _steps_through_modules(module, names)
+
+
+def _steps_through_modules(module: ModuleType, names: Iterable[str]) -> Iterator[tuple[str, str]]:
+    for name in names:
+        value = vars(module).get(name)
+        is_module = issubclass(type(value), ModuleType)
+        # A package gains its submodules as they are imported, and a lazy one its other members too.
+        is_submodule = is_module and value.__name__ == f"{module.__name__}.{name}"  # type: ignore[union-attr]
+        is_lazy = "__getattr__" in vars(module) or hasattr(type(module), "__getattr__")
+        if is_imported(module) and not is_submodule and (name in vars(module) or not is_lazy):
+            yield module.__name__, name
+        if not is_module:
+            return
+        module = value  # type: ignore[assignment]
+
+
+def _values(variables: list[str], environment: Mapping[str, str]) -> list[object]:
+    if ALL_VARIABLES in variables:
+        return [*sorted(environment.items())]
+    return [environment.get(name) for name in variables]
+
+
+def _digest(names: Names, further: Iterable[object] = ()) -> str:
+    values = list(further)
+    for module, members in names.items():
+        owner = owner_of_module(module)
+        values.append(library_stamp(module))
+        values += [held_by(owner, member_of(sys.modules[module], name)) for name in members]
+    return Fingerprint(values).key_with_values

@@ -1,0 +1,139 @@
+"""Watches a run for what no walk from the model can find: the code that ran, and what it asked the system.
+
+It is a profile function, so it sees each call of a Python function or of a compiled one, in this thread. Only
+the calls that the model leads to count, and not those of the capture, of imports or of logging.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NamedTuple, TypeVar
+
+from jitcount.cache.code import Owner, owner_of_code
+
+Result = TypeVar("Result")
+
+# Where the capture hands over to the model.
+_ENTRIES = frozenset({"_call_impl", "forward", "__torch_function__", "__torch_dispatch__"})
+# What these do is no part of the model's work, though they read files and the clock.
+_ASIDE_PACKAGES = frozenset({"importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings"})
+_ASIDE_FUNCTIONS = frozenset({"write", "flush", "__del__"})
+
+_FILES, _CLOCK, _OUTSIDE = "uses files", "reads the clock", "asks the operating system"
+# What a compiled function does, by its module, or by its module and name. None stands for nothing of note.
+_EFFECTS: dict[str, str | None] = {
+    **dict.fromkeys(("io.open", "_io.open", "_sqlite3", "numpy.fromfile", "torch.from_file"), _FILES),
+    **dict.fromkeys(("time", "datetime.now", "datetime.utcnow", "datetime.today", "date.today"), _CLOCK),
+    **dict.fromkeys(("posix", "nt", "_socket", "socket", "_posixsubprocess", "builtins.input"), _OUTSIDE),
+    **dict.fromkeys(("posix.fspath", "nt.fspath", "posix._path_normpath", "time.sleep"), None),
+    **dict.fromkeys(("_thread.start_new_thread", "_thread.start_joinable_thread"), "starts a thread"),
+    "Random.seed": "depends on random numbers",
+}
+# Libraries use these for their own bookkeeping.
+_LOOKUPS = frozenset(
+    {"globals", "__import__", "import_module", "_getframe", "currentframe", "__subclasses__"}
+)
+_READS_VARIABLE = type(os.environ).__getitem__.__code__
+_READS_ALL_VARIABLES = (type(os.environ).__iter__.__code__, type(os.environ).__len__.__code__)
+ALL_VARIABLES = "="  # no variable can have this name
+
+
+class Function(NamedTuple):
+    """Some code that the run called."""
+
+    code: CodeType
+    namespace: dict[str, Any]  # its globals
+    owner: Owner
+    is_aside: bool
+
+
+class RunWatch:
+    """What one run called and read."""
+
+    def __init__(self) -> None:
+        self.functions: dict[int, Function] = {}  # those that the model led to, by the id of their code
+        self.variables: set[str] = set()  # of the environment
+        self.obstacle: str | None = None  # why the run cannot be cached, as a clause
+        self._known: dict[int, Function] = {}
+        self._frames: set[FrameType] = set()  # the model's, while they run
+        self._collectors = [getattr(callback, "__code__", None) for callback in gc.callbacks]
+
+    def run(self, body: Callable[[], Result]) -> Result:
+        """A thread has one profile function, so it gives way to a profiler."""
+        if sys.getprofile() is not None:
+            self.obstacle = "a profiler was running"
+            return body()
+        hook = self._on_event
+        try:
+            sys.setprofile(hook)
+            return body()
+        finally:
+            if sys.getprofile() is hook:
+                sys.setprofile(None)
+            else:
+                self.obstacle = "a profiler was running"
+            self._frames.clear()
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call":
+            function = self._known.get(id(frame.f_code)) or self._describe(frame)
+            if not function.is_aside:
+                self._on_call(frame, function)
+        elif frame in self._frames:
+            if event == "return":
+                self._frames.remove(frame)
+            elif event == "c_call":
+                self._on_compiled_call(frame, argument)
+
+    def _describe(self, frame: FrameType) -> Function:
+        code, namespace = frame.f_code, frame.f_globals
+        owner = owner_of_code(code, namespace)
+        package = str(namespace.get("__name__")).partition(".")[0]
+        is_aside = owner is not Owner.USER and (
+            owner is Owner.JITCOUNT
+            or package in _ASIDE_PACKAGES
+            or code.co_name in _ASIDE_FUNCTIONS
+            or code in self._collectors
+        )
+        is_aside = is_aside and code.co_name != "import_module"
+        function = self._known[id(code)] = Function(code, namespace, owner, is_aside)
+        return function
+
+    def _on_call(self, frame: FrameType, function: Function) -> None:
+        code, caller = function.code, frame.f_back
+        if caller not in self._frames and function.owner is not Owner.USER and code.co_name not in _ENTRIES:
+            return
+        self._frames.add(frame)
+        self.functions[id(code)] = function
+        if code is _READS_VARIABLE:
+            self.variables.add(os.fsdecode(frame.f_locals["key"]))
+        elif function.owner is Owner.PYTHON:
+            if code in _READS_ALL_VARIABLES:
+                self.variables.add(ALL_VARIABLES)
+            elif code.co_name in _LOOKUPS and caller in self._frames:
+                self._on_lookup(caller, code.co_name)
+
+    def _on_compiled_call(self, frame: FrameType, function: Any) -> None:
+        name = function.__name__
+        if name in _LOOKUPS:
+            self._on_lookup(frame, name)
+        home = _home_of(function)
+        effect = _EFFECTS.get(f"{home}.{name}", _EFFECTS.get(home))
+        if effect is not None and self.obstacle is None:
+            self.obstacle = f"it {effect} ({name}() in {frame.f_code.co_name})"
+
+    def _on_lookup(self, caller: FrameType, name: str) -> None:
+        if self._known[id(caller.f_code)].owner is Owner.USER and self.obstacle is None:
+            self.obstacle = f"it looks names up as it runs ({name}() in {caller.f_code.co_name})"
+
+
+def _home_of(function: Any) -> str:
+    """The module of a compiled function, or the class of a method."""
+    bound_to = getattr(function, "__self__", None)
+    if bound_to is None or type(bound_to) is ModuleType:
+        return str(function.__module__ or "torch")  # torch's own functions name no module
+    return bound_to.__name__ if issubclass(type(bound_to), type) else type(bound_to).__name__
