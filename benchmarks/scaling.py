@@ -1,4 +1,4 @@
-"""A 70B model without weights, and cost against length: `python -m benchmarks.scaling`."""
+"""A 70B model without weights, and cost against length and modules: `python -m benchmarks.scaling`."""
 
 import json
 import sys
@@ -11,9 +11,10 @@ from torch import nn
 
 from benchmarks import zoo
 from benchmarks.timing import Race, Targets, in_child, in_children, peak_rss
-from jitcount import Analysis
+from jitcount import Analysis, diff
 
 STEPS = 200
+BLOCKS = 150
 PROCESSES = 3
 ENGINES = ("jit", "dispatch")
 
@@ -57,6 +58,26 @@ def growth(what):
     return {"time": time_ratio, "Python memory": allocated(long) / allocated(short)}
 
 
+def questions_about(blocks):
+    """Functions that each ask one thing of a finished count. The budget needs a chunk in every block."""
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 8)) for _ in range(blocks)))
+    analysis = Analysis(model, torch.ones(64, 8))
+    plan = analysis.plan_chunks(12000)
+    assert plan.fits and len(plan) == blocks
+    return {
+        "chunk plan": lambda: analysis.plan_chunks(12000),
+        "chunk plan that does not fit": lambda: analysis.plan_chunks(1),
+        "chunked timeline": lambda: analysis.peak_memory(chunks=plan),
+        "page": lambda: analysis.report().to_html(),
+        "diff": lambda: str(diff(analysis, analysis)),
+    }
+
+
+def growth_in_modules(_):
+    few, many = questions_about(BLOCKS), questions_about(10 * BLOCKS)
+    return {what: Race({"few": few[what], "many": many[what]}, 4).ratio("many", "few") for what in few}
+
+
 def llama(engine):
     model, inputs = zoo.llama_70b()
     start = time.perf_counter()
@@ -65,7 +86,7 @@ def llama(engine):
 
 
 def child(task, argument):
-    print(json.dumps({"growth": growth, "llama": llama}[task](argument)))
+    print(json.dumps({"growth": growth, "modules": growth_in_modules, "llama": llama}[task](argument)))
 
 
 def main():
@@ -79,6 +100,8 @@ def main():
     for what in (*ENGINES, "timeline"):
         for measure, ratios in in_children(PROCESSES, __spec__.name, "growth", what).items():
             targets.at_most(f"{what}, 10x longer: {measure}", ratios, 12)
+    for what, ratios in in_children(PROCESSES, __spec__.name, "modules", "").items():
+        targets.at_most(f"{what}, 10x the modules: time", ratios, 15)
     return targets.finish()
 
 

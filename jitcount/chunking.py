@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ from jitcount.capture.forward import ForwardPass, capture
 from jitcount.errors import ModelError, ValuesAbsentError, check_name
 from jitcount.graph import Graph, TensorRef
 from jitcount.memory.chunks import Chunk, ChunkError, as_chunks
-from jitcount.memory.regions import Region
+from jitcount.memory.regions import Region, RunIndex
 from jitcount.memory.slicing import Key, Slicing, slicing_of
 from jitcount.memory.splits import split_region
 
@@ -55,17 +56,23 @@ def chunked(model: nn.Module, plan: Chunk | Iterable[Chunk]) -> Iterator[nn.Modu
 def _modules_to_chunk(model: nn.Module, chunks: list[Chunk]) -> list[tuple[nn.Module, Chunk]]:
     """Raises unless each chunk names a module, and none of those lies within another."""
     modules = named_modules(model)
-    found = []
-    for index, chunk in enumerate(chunks):
+    found: dict[nn.Module, Chunk] = {}
+    for chunk in chunks:
         if not isinstance(chunk.region, str):
             raise ChunkError(f"only modules can be run in chunks, and not {chunk.label()}")
         module = modules[check_name("module", chunk.region, modules)]
-        descendants = set(module.modules())
-        for other in chunks[:index] + chunks[index + 1 :]:
-            if isinstance(other.region, str) and modules.get(other.region) in descendants:
-                raise ChunkError(f"the chunk regions overlap: {chunk.label()} and {other.label()}")
-        found.append((module, chunk))
-    return found
+        if module in found:
+            raise _overlap(found[module], chunk)
+        found[module] = chunk
+    for module, chunk in found.items():
+        for inner in module.modules():
+            if inner is not module and inner in found:
+                raise _overlap(chunk, found[inner])
+    return list(found.items())
+
+
+def _overlap(outer: Chunk, inner: Chunk) -> ChunkError:
+    return ChunkError(f"the chunk regions overlap: {outer.label()} and {inner.label()}")
 
 
 class _Holder(nn.Module):
@@ -80,6 +87,12 @@ class _Holder(nn.Module):
         self.owner = [module]
 
 
+@cache
+def _holder_named(name: str) -> type[_Holder]:
+    """Messages give the name of a module's class, which must be the user's."""
+    return type(name, (_Holder,), {})
+
+
 class _Recipe(NamedTuple):
     """How to run one kind of call in chunks."""
 
@@ -92,7 +105,7 @@ class _ChunkedForward:
 
     def __init__(self, module: nn.Module, chunk: Chunk) -> None:
         self._module, self._chunk = module, chunk
-        self._original = _Holder(module)
+        self._original = _holder_named(type(module).__name__)(module)
         self._recipes: dict[object, _Recipe | None] = {}  # None: one chunk is enough
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -124,7 +137,7 @@ class _ChunkedForward:
         call = graph.module_calls[-1]  # the outermost call ends last
         if not call.outputs:
             raise self._refusal("it returns no tensor")
-        split = split_region(graph, Region.of_call(call), chunk)
+        split = split_region(RunIndex(graph), Region.of_call(call), chunk)
         if split.length <= chunk.size:
             return None
         slicing = slicing_of(split, chunk)

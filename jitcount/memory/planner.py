@@ -9,7 +9,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from math import ceil
 from typing import Any
 
@@ -17,10 +17,10 @@ from jitcount.display.table import MODULE, Column, Row, Table, Tabular
 from jitcount.display.text import format_bytes, parse_size
 from jitcount.errors import BadValueError, module_label
 from jitcount.gaps import Gap, marked
-from jitcount.graph import Graph, ModuleCall
+from jitcount.graph import Graph
 from jitcount.memory.chunks import Chunk, ChunkError
 from jitcount.memory.lifetimes import find_blocks, live_bytes
-from jitcount.memory.regions import Region
+from jitcount.memory.regions import Region, RunIndex
 from jitcount.memory.slicing import slicing_of
 from jitcount.memory.splits import Split, split_region
 from jitcount.memory.timeline import Timeline
@@ -111,13 +111,6 @@ class _Option:
         size = bisect_right(range(1, self.length), budget, key=self.peak)
         return Chunk(self._module, self._dim, max(size, 1))
 
-    def overlaps(self, other: _Option) -> bool:
-        return any(
-            own.start < theirs.stop and theirs.start < own.stop
-            for own in self.spans
-            for theirs in other.spans
-        )
-
 
 class _Planner:
     """The unchunked timeline, and the options that have been worked out so far."""
@@ -127,27 +120,26 @@ class _Planner:
         self.blocks = find_blocks(graph, "eager")
         self.during = live_bytes(self.blocks.values(), 0, len(self.kernels))
         self._graph = graph
-        self._calls: dict[int, list[ModuleCall]] = {}
-        for call in graph.module_calls:
-            self._calls.setdefault(graph.scopes[call.scope].module, []).append(call)
+        self._run = RunIndex(graph)
         self._options: dict[int, list[_Option]] = {}
         self._refusals: dict[int, str] = {}
 
     def choose(self, budget: int) -> list[Chunk]:
         """For each kernel over budget, the innermost module that brings it under, in the fewest chunks."""
         chosen: dict[_Option, Chunk] = {}
-        is_settled = [nbytes <= budget for nbytes in self.during]
-        for kernel in range(len(self.kernels)):
-            if is_settled[kernel]:
+        covering: dict[int, _Option] = {}  # by kernel: the last option that was chosen around it
+        for kernel, nbytes in enumerate(self.during):
+            if nbytes <= budget or kernel in covering:
                 continue
             sized = self._innermost_that_fit(kernel, budget)
             if not sized:
                 continue
             best = min(sized, key=lambda option: ceil(option.length / sized[option].size))
-            chosen = {option: chunk for option, chunk in chosen.items() if not option.overlaps(best)}
+            for covered in chain(*best.spans):
+                if covered in covering:  # regions must not overlap
+                    chosen.pop(covering[covered], None)
+                covering[covered] = best
             chosen[best] = sized[best]
-            for span in best.spans:
-                is_settled[span.start : span.stop] = [True] * len(span)
         return list(chosen.values())
 
     def lowest_peak(self) -> int:
@@ -201,7 +193,7 @@ class _Planner:
         return self._options[module]
 
     def _find_options(self, module: int) -> Iterator[_Option]:
-        calls, name = self._calls.get(module, []), self._graph.modules[module].name
+        calls, name = self._run.calls.get(module, []), self._graph.modules[module].name
         all_make_tensors = all(call.outputs and call.start < call.stop for call in calls)
         is_recursive = any(later.start < earlier.stop for earlier, later in pairwise(calls))
         if not calls or not all_make_tensors or is_recursive:
@@ -212,7 +204,7 @@ class _Planner:
                 continue
             chunk = Chunk(name, dim, 1)
             try:
-                splits = [split_region(self._graph, region, chunk) for region in regions]
+                splits = [split_region(self._run, region, chunk) for region in regions]
                 for split in splits:
                     slicing_of(split, chunk)  # raises unless `chunked` could run it
             except ChunkError as refusal:

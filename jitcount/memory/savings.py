@@ -8,7 +8,7 @@ from itertools import pairwise
 from jitcount.graph import Graph, Storage
 from jitcount.memory.chunks import Chunk, ChunkError
 from jitcount.memory.lifetimes import Block
-from jitcount.memory.regions import Region, regions_of
+from jitcount.memory.regions import Region, RunIndex, regions_of
 from jitcount.memory.splits import Split, split_region
 
 
@@ -16,17 +16,18 @@ def apply_chunks(graph: Graph, blocks: dict[Storage, Block], chunks: Sequence[Ch
     """The blocks of the chunked run, from those of the plain one, which are left as they are."""
     blocks = dict(blocks)
     added: list[Block] = []
-    for region, chunk in _disjoint_regions(graph, chunks):
-        split = split_region(graph, region, chunk)
+    run = RunIndex(graph)
+    for region, chunk in _disjoint_regions(run, chunks):
+        split = split_region(run, region, chunk)
         if graph.run.recorded:
-            _check_unused_by_backward(graph, split, chunk)
+            _check_unused_by_backward(run, split, chunk)
         added += split.apply(blocks, graph.kernels, chunk.size)
     return [*blocks.values(), *added]
 
 
-def _disjoint_regions(graph: Graph, chunks: Sequence[Chunk]) -> list[tuple[Region, Chunk]]:
+def _disjoint_regions(run: RunIndex, chunks: Sequence[Chunk]) -> list[tuple[Region, Chunk]]:
     """Each region with its chunk, in the order of the run."""
-    regions = [(region, chunk) for chunk in chunks for region in regions_of(graph, chunk)]
+    regions = [(region, chunk) for chunk in chunks for region in regions_of(run, chunk)]
     regions.sort(key=lambda pair: (pair[0].start, pair[0].stop))
     for (earlier, earlier_chunk), (later, later_chunk) in pairwise(regions):
         if later.start < earlier.stop:
@@ -34,10 +35,10 @@ def _disjoint_regions(graph: Graph, chunks: Sequence[Chunk]) -> list[tuple[Regio
     return regions
 
 
-def _check_unused_by_backward(graph: Graph, split: Split, chunk: Chunk) -> None:
+def _check_unused_by_backward(run: RunIndex, split: Split, chunk: Chunk) -> None:
     """Autograd would keep every chunk's tensors, so nothing would be saved."""
-    for kernel in graph.kernels[split.region.stop :]:
-        if kernel.phase == "backward" and any(storage in split.steps for storage in kernel.reads):
-            raise ChunkError(
-                f"{chunk.label()} cannot be chunked: {kernel.name} reads its tensors in the backward pass"
-            )
+    readers = (position for storage in split.steps for position in run.backward_readers.get(storage, ()))
+    first = min((position for position in readers if position >= split.region.stop), default=None)
+    if first is not None:
+        reader = run.graph.kernels[first].name
+        raise ChunkError(f"{chunk.label()} cannot be chunked: {reader} reads its tensors in the backward pass")

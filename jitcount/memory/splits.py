@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jitcount.errors import module_label
-from jitcount.graph import Graph, Op, Storage, TensorRef
+from jitcount.graph import Op, Storage, TensorRef
 from jitcount.memory.axes import (
     MIXES,
     NEW_CONSTANT,
@@ -28,7 +28,7 @@ from jitcount.memory.axes import (
 )
 from jitcount.memory.chunks import Chunk, ChunkError
 from jitcount.memory.lifetimes import Block
-from jitcount.memory.regions import Region
+from jitcount.memory.regions import Region, RunIndex
 from jitcount.values import Value
 
 WHOLE = 0  # in place of a step
@@ -76,7 +76,7 @@ class Split:
         return place.dim
 
 
-def split_region(graph: Graph, region: Region, chunk: Chunk) -> Split:
+def split_region(run: RunIndex, region: Region, chunk: Chunk) -> Split:
     """Raises a `ChunkError` that names the op, if the region mixes values along the chunk's dimension."""
     shape = region.output.shape
     has_strides = len(region.output.strides) == len(shape)
@@ -87,7 +87,7 @@ def split_region(graph: Graph, region: Region, chunk: Chunk) -> Split:
     if shape[chunk.dim] <= 1:
         return Split(region, shape[chunk.dim])
     try:
-        return _Follower(graph, region, chunk.dim).follow()
+        return _Follower(run, region, chunk.dim).follow()
     except Mixes as reason:
         raise ChunkError(f"{chunk.label()} cannot be chunked along dimension {chunk.dim}: {reason}") from None
 
@@ -112,12 +112,13 @@ def _locate(shape: Sequence[int], strides: Sequence[int], step: int, length: int
 class _Follower:
     """One walk backwards through a region, which fills in a `Split`."""
 
-    def __init__(self, graph: Graph, region: Region, dim: int) -> None:
-        self._graph, self._region = graph, region
+    def __init__(self, run: RunIndex, region: Region, dim: int) -> None:
+        self._run, self._graph, self._region = run, run.graph, region
         self._split = Split(region, region.output.shape[dim])
         # For each tensor that is needed whole: the kernel to blame, should it be needed in parts too.
         self._blame: dict[Storage | Input, Op] = {}
         self._side_effects: set[Op] = set()  # kernels that feed something other than the output
+        self._input_steps: dict[Storage, int] = {}  # the largest, at any offset
         output = region.output
         self._need(output.storage, output.offset, output.strides[dim], blame=None)
 
@@ -196,8 +197,7 @@ class _Follower:
         """The step at which later kernels need this storage."""
         if self._region.made(storage):
             return self._split.steps.get(storage, WHOLE)
-        steps = [max(steps) for (other, _), steps in self._split.inputs.items() if other is storage]
-        return max(steps, default=WHOLE)
+        return self._input_steps.get(storage, WHOLE)
 
     def _need(self, storage: Storage, offset: int, step: int, blame: Op | None) -> None:
         """Notes that a tensor is needed at this step, for the sake of the kernel `blame`."""
@@ -211,6 +211,7 @@ class _Follower:
         else:
             key = (storage, offset)
             self._split.inputs.setdefault(key, set()).add(step)
+            self._input_steps[storage] = max(step, self._input_steps.get(storage, WHOLE))
         # Attention may be excused, so it must not hide another kernel that needs the tensor whole.
         if step == WHOLE and blame is not None and (key not in self._blame or attends(self._blame[key])):
             self._blame[key] = blame
@@ -227,7 +228,7 @@ class _Follower:
     def _name(self, kernel: Op) -> str:
         """The kernel for a message, under the name of the op that the user called."""
         where = module_label(self._graph.module_of(kernel).name)
-        for op in self._graph.ops:
-            if op.children and op.name != kernel.name and kernel in op.children:
-                return f"{op.name} (kernel {kernel.name}) in {where}"
+        op = self._run.op_above.get(kernel, kernel)
+        if op.name != kernel.name:
+            return f"{op.name} (kernel {kernel.name}) in {where}"
         return f"{kernel.name} in {where}"

@@ -132,17 +132,19 @@ class Report(Tabular):
         tree = list(self._tree(_Line([self._overview.root], 0), depth, fold=self._fold and not shows_all))
         return tree if self._top is None else self._costliest(tree, depth)
 
-    def _tree(self, line: _Line, depth: float, fold: bool) -> Iterator[_Line]:
-        yield line
-        if line.level >= depth:
-            return
-        parent = line.modules[0]
-        if fold:
-            groups = list(self._overview.repeats(parent))
-        else:
-            groups = [[child] for child in self._overview.children[parent]]
-        for group in groups:
-            yield from self._tree(_Line(group, line.level + 1), depth, fold)
+    def _tree(self, root: _Line, depth: float, fold: bool) -> Iterator[_Line]:
+        pending = [root]
+        while pending:
+            line = pending.pop()
+            yield line
+            if line.level >= depth:
+                continue
+            parent = line.modules[0]
+            if fold:
+                groups = list(self._overview.repeats(parent))
+            else:
+                groups = [[child] for child in self._overview.children[parent]]
+            pending += [_Line(group, line.level + 1) for group in reversed(groups)]
 
     def _costliest(self, tree: list[_Line], depth: float) -> list[_Line]:
         """A parent always outranks its children, so only the modules at the ends of the tree are ranked."""
