@@ -74,8 +74,7 @@ def show_demo() -> None:
     torch.manual_seed(0)
     print("An image classifier\n")
     classifier = Analysis(Classifier().eval(), torch.rand(1, 3, 128, 128))
-    # A transformer layer's fused kernel calls none of its children.
-    print(classifier.uncalled_modules_warnings(False).report(depth=2))
+    print(classifier.report(depth=2))
 
     print("\n\nA spiking network with random weights, on the events of a moving bar\n")
     spiking = Analysis(spiking_network().eval(), moving_bar(), metric="synops")

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jitcount.counting.counts import Counts, uncalled
+from jitcount.counting.counts import Counts
 from jitcount.counting.pricing import Pricer
 from jitcount.counting.settings import Settings
+from jitcount.counting.unused import unused_layers
 from jitcount.display.text import printable
 from jitcount.errors import BadValueError, JitcountError, NotCapturedError, warn
 from jitcount.gaps import Gap, explain
@@ -127,9 +128,9 @@ class Queries:
             self._warn_once(" ".join(sentences))
 
     def uncalled_note(self, graph: Graph) -> str | None:
-        """Names the modules that were never called, unless the user has turned that off."""
-        names = sorted(uncalled(graph, self.settings.ancestor_mode))
-        if not names or not self.settings.warn_uncalled:
+        """Names the layers with weights that were never called, unless the user has turned that off."""
+        names = unused_layers(graph, self.settings.ancestor_mode) if self.settings.warn_uncalled else []
+        if not names:
             return None
         listed = ", ".join(names[:_NAMES_IN_A_MESSAGE])
         if len(names) > _NAMES_IN_A_MESSAGE:
