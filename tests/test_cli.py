@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -187,3 +189,207 @@ def test_library_targets(cli):
     scores_again = 7 * 32  # fused attention's backward makes them anew
     assert step["macs_forward"] == 7 * per_token
     assert step["macs_backward"] == 7 * (2 * per_token + scores_again)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("run --input 5x4 my_nets.py:linear", 120),
+        ("run --input 5 4 my_nets:linear", 120),
+        ("run my_nets.py:linear --input [2, 5, 4]", 240),
+        ("run my_nets.py:linear --input [ 2, 5, 4 ]:float32", 240),
+        ("run my_nets.py:linear --input 2, 5, 4:float32", 240),
+        ("run -i [2, 5]:int64 mask=(2, 5):bool my_nets.py:Tokens", 240),
+        ("run -i 5x4 --timeline --synaptic-energy my_nets.py:linear", None),
+        ("run ~/my_nets.py:linear -i input=~/eye.npy --cache ~/kept --save ~/run.json", 96),
+    ],
+)
+def test_arguments_as_people_type_them(cli, line, expected, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    np.save("eye.npy", np.eye(4))
+    output = cli(line, "-f", "json")
+    assert macs(output) == expected if expected else "synaptic_energy" in json.loads(output)
+    assert not Path("~").exists()
+
+
+def test_a_path_from_home_is_not_overwritten(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert "would overwrite" in cli("run my_nets.py:linear -i 4 --save ~/my_nets.py", code=2)
+    assert "target is missing" in cli("run -i 4 x.npy:int64", code=2)
+
+
+SCRIPT = """
+import argparse, atexit, ctypes, io, os, sys
+from torch import nn
+
+def leaves(how):
+    if how == "sys.exit":
+        sys.exit(0)
+    if how == "os._exit":
+        os._exit(0)
+    argparse.ArgumentParser().parse_args(["--help"])
+
+class Leaving(nn.Linear):
+    def __init__(self, how):
+        super().__init__(4, 6)
+        self.how = how
+
+    def forward(self, x):
+        leaves(self.how)
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        assert os.path.basename(os.getcwd()) == "elsewhere"
+        os.system("echo from a child")
+        return super().forward(x)
+
+def noisy():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--depth", type=int, default=6)
+    os.chdir("elsewhere")
+    ctypes.CDLL(None).puts(b"from C")
+    sys.__stdout__.write("from Python")
+    sys.stdout = io.TextIOWrapper(sys.stdout.buffer)
+    atexit.register(print, "at the end")
+    return Noisy(4, parser.parse_args().depth)
+
+def loose(**options):
+    return nn.Linear(4, options.get("width", 6))
+
+ready = nn.Linear(4, 6)
+"""
+
+
+def command(*arguments, **options):
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])} | options.pop("env", {})
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    return subprocess.run([sys.executable, "-m", "jitcount", *arguments], env=environment, **options)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it calls the C library")
+def test_a_script_cannot_take_our_flags_our_folder_or_our_output(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    (tmp_path / "elsewhere").mkdir()
+    np.save(tmp_path / "eye.npy", np.eye(4))
+    line = "run script.py:noisy -i eye.npy --depth 1 -f json --save run.json --cache kept"
+    result = command(*line.split(), cwd=tmp_path, text=True)
+    assert result.returncode == 0 and macs(result.stdout) == 96
+    assert all(noise in result.stderr for noise in ("from a child", "from C", "from Python", "at the end"))
+    assert (tmp_path / "run.json").exists() and not os.listdir(tmp_path / "elsewhere")
+
+
+@pytest.mark.parametrize("how", ["sys.exit", "os._exit", "argparse"])
+@pytest.mark.parametrize("target", ["leaves", "Leaving", "Leaving --train"])
+def test_a_script_cannot_end_the_process(cli, target, how):
+    Path("script.py").write_text(SCRIPT)
+    assert "tried to end the process" in cli(f"run script.py:{target} -i 4 --model-arg how={how}", code=2)
+
+
+def test_a_keyword_that_has_no_effect(cli, capsys):
+    Path("script.py").write_text(SCRIPT)
+    assert "takes no --model-arg" in cli("run script.py:ready -i 4 --model-arg width=2", code=2)
+    assert "'widht'" in cli("run my_nets.py:linear -i 4 --model-arg widht=2", code=2)
+    assert "no effect" not in cli("run script.py:loose -i 4 --model-arg width=2")
+    cli("run script.py:loose -i 4 --model-arg widht=2 --save run.json")
+    for flags in ("", "-f markdown", "-f latex", "-f json", "--html", "-f csv", "-f json --ops"):
+        main(f"show run.json {flags}".split())
+        assert "widht may have had no effect" in "".join(capsys.readouterr())
+
+
+SAVED = str(Path(__file__).parent / "data" / "version-1.json")
+
+
+def test_a_page_is_utf8_on_any_terminal():
+    pages = [command("show", SAVED, "--html", env={"PYTHONIOENCODING": name}) for name in ("cp1252", "utf-8")]
+    assert pages[0].stdout == pages[1].stdout and not pages[0].stdout.isascii()
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs a device that is always full")
+@pytest.mark.parametrize(
+    "arguments", [("diff", SAVED, SAVED, "--fail-above", "5%"), ("show", SAVED, "--html")]
+)
+def test_output_that_cannot_be_written(arguments):
+    with open("/dev/full", "w") as full:
+        result = command(*arguments, stdout=full, text=True)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 2 and "No space left" in line
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = command(*arguments, stdout=writer)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+LLAMA = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "vocab_size": 9,
+}
+
+
+def write_config(folder="llama", **changes):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, "config.json").write_text(json.dumps(LLAMA | changes))
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("changes", "flags", "message", "code"),
+    [
+        ({}, "--model-arg num_layers=1", "did you mean 'num_hidden_layers'", 2),
+        ({}, "--model-arg trust_remote_code=True", "never runs remote code", 2),
+        ({}, "--model-arg num_hidden_layers=1 --model-arg dtype=bfloat16", "LlamaForCausalLM", 0),
+        ({}, "--model-arg attn_implementation=eager --model-arg num_labels=3", "LlamaForCausalLM", 0),
+        ({"n_blocks": 2}, "--model-arg n_blocks=1", "n_blocks may have had no effect", 0),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "", "quantization_config", 2),
+        ({"quantization_config": {"bits": 4}}, "--model-arg quantization_config=None", "LlamaForCausalLM", 0),
+        ({"architectures": ["LLaMAForCausalLM"]}, "", "architectures=LlamaForCausalLM", 2),
+        ({"architectures": ["Odd"]}, "--model-arg architectures=LlamaForCausalLM", "lm_head", 0),
+        ({"architectures": ["LlamaModel", "LlamaForCausalLM"]}, "", "several architectures", 0),
+        ({"architectures": None}, "", "without a head", 0),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "", "remote code", 0),
+        ({"pruned_heads": {"0": [1]}}, "", "pruned_heads", 2),
+        ({"num_nextn_predict_layers": 1}, "", "further tokens", 0),
+    ],
+)
+def test_what_a_config_asks_for_and_does_not_get(cli, changes, flags, message, code):
+    write_config(**changes)
+    output = cli(f"run hf:llama -i 1x3 --strict {flags}", code=code)
+    assert message in output and ("no effect" in message or "no effect" not in output)
+
+
+@pytest.mark.peers
+def test_keywords_of_a_part_and_adapters(cli):
+    vision = {"model_type": "clip_vision_model", "hidden_size": 12, "num_hidden_layers": 1}
+    Path("llava").mkdir()
+    Path("llava/config.json").write_text(
+        json.dumps({"model_type": "llava", "text_config": LLAMA, "vision_config": vision})
+    )
+    assert "field of text_config" in cli("run hf:llava --model-arg vocab_size=1", code=2)
+    assert "'num_hidden_layers'" in cli("run hf:llava --model-arg text_config={'num_layers':1}", code=2)
+    assert "widht" in cli("run timm:test_resnet --model-arg widht=1", code=2)
+    assert "no effect" not in cli("run timm:test_resnet --model-arg num_classes=3")
+    write_config()
+    Path("llama/adapter_config.json").write_text("{}")
+    cli("run hf:llama -i 1x3 --save run.json")
+    assert "adapter" in cli("show run.json -f csv")
+
+
+@pytest.mark.peers
+def test_weights_from_home_and_from_a_subfolder(cli, tmp_path, monkeypatch):
+    import transformers
+
+    commit = "0" * 40
+    repository = tmp_path / "hub" / "models--someone--models"  # as the Hub's client caches one
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA)).save_pretrained("llama")
+    shutil.copytree("llama", repository / "snapshots" / commit / "small")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    place = f"--model-arg cache_dir=~/hub --model-arg local_files_only=True --model-arg revision='{commit}'"
+    expected = 3 * (2 * (7 * 16 * 16 + 2 * 3 * 16) + 16 * 9)
+    for target in ("hf:~/llama", f"hf:someone/models/small {place}"):
+        assert macs(cli(f"run {target} -i 1x3 --weights pretrained -f json")) == expected
+    assert "no folder" in cli("run hf:~/lama", code=2)

@@ -5,41 +5,53 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from jitcount.cli.commands import ERROR
+from jitcount.cli.output import say
 from jitcount.cli.parser import build_parser
-from jitcount.display.text import printable
 from jitcount.errors import JitcountError
 
 __all__ = ["main"]
 
-_INTERRUPTED = 130  # the shell's code for Ctrl-C
-
-
-def _say(kind: str, message: object) -> None:
-    """One line on stderr."""
-    print(f"jitcount: {kind}: {printable(' '.join(str(message).split()))}", file=sys.stderr)
+# The shell's codes for Ctrl-C, and for a pipe whose reader has gone.
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the command, and returns its exit code."""
+    """Runs the command, and returns its exit code. A failure never gives 0, nor the gate's 1."""
+    if sys.stdout is None:
+        say("error: standard output is closed")
+        return ERROR
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-    options = build_parser().parse_args(argv)
+    options = None
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *rest, **more: _say("warning", message)
-            code: int = options.command(options)
-        sys.stdout.flush()
-        return code
-    except JitcountError as error:
-        if getattr(options, "traceback", False):
-            raise
-        _say("error", error)
-        return ERROR
+        with _flushing(), warnings.catch_warnings():
+            options = build_parser().parse_args(argv)
+            warnings.showwarning = lambda message, *rest, **more: say(f"warning: {message}")
+            return options.command(options)
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:  # as in `jitcount show ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return _PIPE_CLOSED
+    except Exception as error:
+        if getattr(options, "traceback", False):
+            raise
+        kind = "" if isinstance(error, JitcountError) else f"{type(error).__name__}: "
+        say(f"error: {kind}{error}")
+        return ERROR
+
+
+@contextmanager
+def _flushing() -> Iterator[None]:
+    """So that a fault in writing is raised here, and not as Python exits."""
+    try:
+        yield
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or it would be tried again
+            raise

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from argparse import Namespace
 from collections.abc import Callable, Mapping
-from contextlib import redirect_stdout
 from fractions import Fraction
 
-from jitcount.analysis import Analysis, load
+from jitcount.analysis import Analysis, load, queries_of
 from jitcount.analysis import diff as diff_analyses
 from jitcount.cache.folder import CacheFolder
-from jitcount.cli.output import DATA_FORMATS, FORMATS, render, write
+from jitcount.cli.output import DATA_FORMATS, FORMATS, render, say, write
 from jitcount.cli.views import Views, split_names
 from jitcount.display.table import Tabular
 from jitcount.display.text import printable
@@ -23,29 +21,37 @@ from jitcount.report.difference import Diff
 # Exit codes
 OK, OVER_LIMIT, ERROR, INCOMPLETE = 0, 1, 2, 3
 
+TARGET_FORMS = "package.module:factory, file.py:factory, timm:NAME or hf:NAME_OR_FOLDER"
+# An input may have a colon too, but after a shape or the name of a data file.
+_TARGET = re.compile(r"(hf|timm):.+|(.+\.py|[^\W\d][\w.]*(?<!\.pt)(?<!\.pth)(?<!\.npy)):[^\W\d][\w.]*")
+
 
 def _check_output(options: Namespace, *files_read: str) -> None:
     """Settles the format, and refuses to write over a file that the command reads or also writes."""
     if options.format == "md":
         options.format = "markdown"
     check_name("format", options.format, FORMATS)
-    taken = {os.path.realpath(path) for path in files_read if path}
+    taken = {_real_path(path) for path in files_read if path}
     for flag in ("save", "output", "html"):
         path = getattr(options, flag, None)
         if path is None or path == "-":
             continue
-        if os.path.realpath(path) in taken:
+        if _real_path(path) in taken:
             raise BadValueError(f"writing {path} would overwrite a file that this command uses")
-        taken.add(os.path.realpath(path))
+        taken.add(_real_path(path))
+
+
+def _real_path(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))
 
 
 def _emit(options: Namespace, results: Mapping[str, Tabular], page: Callable[[], str]) -> None:
     if options.html == "-":
-        write(page(), options.output)
+        write(page(), options.output, "html")
         return
     if options.html is not None:
-        write(page(), options.html)
-    write(render(results, options.format), options.output)
+        write(page(), options.html, "html")
+    write(render(results, options.format), options.output, options.format)
 
 
 def _present(analysis: Analysis, views: Views, options: Namespace) -> int:
@@ -54,23 +60,40 @@ def _present(analysis: Analysis, views: Views, options: Namespace) -> int:
     replace_report = options.format in DATA_FORMATS or "comparison" in results
     if not results or not replace_report:
         results = {"report": report, **results}
+    if options.format == "csv" or "report" not in results:  # the output has no place for them
+        for note in queries_of(analysis).graph().run.notes:
+            say(f"note: {note}")
     _emit(options, results, lambda: views.page(report, results))
     return OK
 
 
 def run(options: Namespace) -> int:
     """Counts a model."""
+    if options.target is None:
+        options.target = _take_back_target(options)
     input_files = [word.rpartition("=")[2] for words in options.input for word in words]
     _check_output(options, options.target.rpartition(":")[0], *input_files)
     views = Views(options)
     from jitcount.cli.running import analyse
 
-    with redirect_stdout(sys.stderr):  # what the model prints must not end up in a CSV
-        analysis = analyse(options, views.needs_activity)
+    analysis = analyse(options, views.needs_activity)
     views.configure(analysis)
     if options.save:
         analysis.save(options.save)
     return _present(analysis, views, options)
+
+
+def _take_back_target(options: Namespace) -> str:
+    """From a flag that takes any number of words, or none, and so has swallowed it."""
+    for words in options.input:
+        if len(words) > 1 and _TARGET.fullmatch(words[-1]):
+            return words.pop()
+    for flag, bare_value in (("html", "-"), ("synaptic_energy", "spikes")):
+        word = getattr(options, flag)
+        if word is not None and _TARGET.fullmatch(word):
+            setattr(options, flag, bare_value)
+            return word
+    raise BadValueError(f"the target is missing: give {TARGET_FORMS}")
 
 
 def show(options: Namespace) -> int:
@@ -109,10 +132,10 @@ def _judge(result: Diff, limit: Fraction) -> int:
     ]
     incomplete = [name for name, each in result.items() if each.incomplete]
     if over:
-        print(f"jitcount: over the limit of {float(limit * 100):g}%: {', '.join(over)}", file=sys.stderr)
+        say(f"over the limit of {float(limit * 100):g}%: {', '.join(over)}")
         return OVER_LIMIT
     if incomplete:
-        print(f"jitcount: cannot vouch for the limit; incomplete: {', '.join(incomplete)}", file=sys.stderr)
+        say(f"cannot vouch for the limit; incomplete: {', '.join(incomplete)}")
         return INCOMPLETE
     return OK
 
@@ -124,7 +147,7 @@ def cache(options: Namespace) -> int:
     if options.action == "clear":
         print(printable(f"Removed {folder.clear()} from {options.folder}"))
     else:
-        write(render({"cache": folder.listing()}, options.format), options.output)
+        write(render({"cache": folder.listing()}, options.format), options.output, options.format)
     return OK
 
 

@@ -5,6 +5,7 @@ Each input is one *spec*: `[NAME=]SHAPE[:DTYPE]` or `[NAME=]FILE[:DTYPE]`.
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -25,9 +26,9 @@ _NAMED = re.compile(r"\s*(?P<name>[A-Za-z_]\w*)\s*=(?P<rest>.*)")
 _FILE = re.compile(r"(?P<path>.+\.(?:pt|pth|npy))(?::(?P<dtype>\w+))?", re.IGNORECASE)
 _SEPARATOR = r"(?:\s*[x×*,]\s*|\s+)"
 _SIZES = re.compile(rf"\d+(?:{_SEPARATOR}\d+)*\s*,?", re.ASCII | re.IGNORECASE)
+_ONE_SIZE = re.compile(r"\d+(,|:[\w.]+)?")
 # As Python prints a shape: (1, 3), [1, 3] or torch.Size([1, 3]).
 _BRACKETS = re.compile(r"(?:torch\.Size)?\s*(?:\(\[(.*)\]\)|\((.*)\)|\[(.*)\])")
-_LONGEST_FILE_NAME = 255  # asking the system about a longer one raises
 
 
 @dataclass
@@ -48,17 +49,21 @@ class GivenInputs:
             self.kwargs[name] = value
 
 
-def parse_inputs(groups: list[list[str]], float_dtype: torch.dtype, first_name: str) -> GivenInputs:
+def parse_inputs(
+    groups: list[list[str]], float_dtype: torch.dtype, first_name: str, folder: Path
+) -> GivenInputs:
     """Makes or loads the inputs. `groups` has the words after each `--input`.
 
-    `float_dtype` is the model's, and `first_name` is what the model calls its first input.
+    `float_dtype` is the model's, and `first_name` is what the model calls its first input. Files are
+    looked for from `folder`.
     """
     inputs = GivenInputs()
     for spec in _specs(groups):
-        name, text = _split_name(spec)
+        name, text = _split_name(spec, folder)
         file = _FILE.fullmatch(text)
         if file is not None:
-            _add_loaded(inputs, name, _load_as(file["path"], file["dtype"], float_dtype))
+            path = folder / os.path.expanduser(file["path"])
+            _add_loaded(inputs, name, _load_as(path, file["dtype"], float_dtype))
             continue
         name_in_model = name
         if name is None and not inputs.args:
@@ -97,14 +102,27 @@ def _specs(groups: list[list[str]]) -> list[str]:
         if all(word == "x" or word.strip(",x").isdigit() for word in words[1:]):
             specs.append(" ".join(words))
         else:
-            specs += words
+            specs += _rejoined(words)
     return specs
 
 
-def _split_name(spec: str) -> tuple[str | None, str]:
+def _rejoined(words: list[str]) -> list[str]:
+    """The shell also splits `[1, 3]` and `1, 3:int64`. A shape goes on within brackets, and after a comma."""
+    specs: list[str] = []
+    for word in words:
+        last = specs[-1] if specs else ""
+        is_open = sum(map(last.count, "([")) > sum(map(last.count, ")]"))
+        if is_open or (last.endswith(",") and _ONE_SIZE.fullmatch(word)):
+            specs[-1] += f" {word}"
+        else:
+            specs.append(word)
+    return specs
+
+
+def _split_name(spec: str, folder: Path) -> tuple[str | None, str]:
     """The name, if any, and the rest. A file that exists, such as `lr=3.pt`, is not split."""
     named = _NAMED.fullmatch(spec)
-    if named is None or Path(spec[:_LONGEST_FILE_NAME]).is_file():
+    if named is None or os.path.isfile(folder / spec):
         return None, spec.strip()
     return named["name"], named["rest"].strip()
 
@@ -146,7 +164,7 @@ def _add_loaded(inputs: GivenInputs, name: str | None, loaded: object) -> None:
         inputs.add(name, loaded)
 
 
-def _load_as(path: str, dtype_text: str | None, float_dtype: torch.dtype) -> object:
+def _load_as(path: Path, dtype_text: str | None, float_dtype: torch.dtype) -> object:
     def convert(tensor: Tensor) -> Tensor:
         if dtype_text:
             return tensor.to(parse_dtype(dtype_text))
@@ -154,7 +172,7 @@ def _load_as(path: str, dtype_text: str | None, float_dtype: torch.dtype) -> obj
             return tensor.to(float_dtype)
         return tensor
 
-    return map_leaves(_load(Path(path).expanduser()), Tensor, convert)
+    return map_leaves(_load(path), Tensor, convert)
 
 
 def _load(path: Path) -> object:

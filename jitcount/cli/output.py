@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 
 from jitcount.display.table import Tabular
+from jitcount.display.text import printable
 from jitcount.saved.files import write_atomically
 
 FORMATS = ("table", "markdown", "csv", "json", "latex")
@@ -28,9 +30,20 @@ def _render_one(result: Tabular, style: str) -> str:
     return export()
 
 
-def write(text: str, path: str | None) -> None:
-    """Writes to the file, or to standard output if the path is None or "-"."""
-    if path is None or path == "-":
-        sys.stdout.write(text)
-    else:
+def write(text: str, path: str | None, style: str) -> None:
+    """Writes to the file, or to standard output if the path is None or "-".
+
+    Only a plain table is for the terminal. The other styles are files, which are UTF-8 wherever they go.
+    """
+    if path is not None and path != "-":
         write_atomically(path, text.encode())
+        return
+    if style != "table" and hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    sys.stdout.write(text)
+
+
+def say(message: str) -> None:
+    """One line on stderr. If that cannot be written, the exit code must still be right."""
+    with suppress(OSError, ValueError):
+        print(f"jitcount: {printable(' '.join(message.split()))}", file=sys.stderr)

@@ -70,9 +70,8 @@ def build_parser() -> ArgumentParser:
 
 
 def _define_run(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "target", help="package.module:factory, file.py:factory, timm:NAME or hf:NAME_OR_FOLDER"
-    )
+    # Not required here, since `--input` may have taken it.
+    parser.add_argument("target", nargs="?", help=commands.TARGET_FORMS)
     _add_model_options(parser)
     _add_run_options(parser)
     _add_table_options(parser)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from jitcount.analysis import Analysis, analysis_of, queries_of
 from jitcount.capture.base.describe import summarise, tensors_in
 from jitcount.cli.inputs import GivenInputs, parse_dtype, parse_inputs
+from jitcount.cli.isolation import isolated
 from jitcount.cli.targets import Target, build_target
 from jitcount.cli.views import parse_keywords
 from jitcount.errors import BadValueError, JitcountError, ModelError, ValuesAbsentError, check_name
@@ -21,7 +24,7 @@ from jitcount.sources import ENGINES, Arguments, split_inputs
 _OPTIMIZERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD, "none": None}
 
 
-def _inputs(options: Namespace, target: Target) -> GivenInputs:
+def _inputs(options: Namespace, target: Target, folder: Path) -> GivenInputs:
     model = target.model
     if target.inputs is not None and not options.input:
         args, kwargs, _ = split_inputs(target.inputs)
@@ -31,7 +34,8 @@ def _inputs(options: Namespace, target: Target) -> GivenInputs:
         if not groups and not options.arg:
             raise BadValueError("the model needs an input; give one, as in --input 1x3x224x224")
         floats = (each.dtype for each in model.parameters() if each.is_floating_point())
-        inputs = parse_inputs(groups, next(floats, torch.float32), getattr(model, "main_input_name", ""))
+        first_name = getattr(model, "main_input_name", "")
+        inputs = parse_inputs(groups, next(floats, torch.float32), first_name, folder)
     for name, value in parse_keywords(options.arg, "--arg").items():
         inputs.add(name, value)
     return inputs
@@ -40,16 +44,33 @@ def _inputs(options: Namespace, target: Target) -> GivenInputs:
 def analyse(options: Namespace, activity: bool) -> Analysis:
     """Builds the target and its inputs, and runs it."""
     optimizer, dtype = _check_options(options)
-    torch.manual_seed(0)  # random weights are the same each time, and so are counts that depend on them
     needs_values = activity or options.train or options.no_weightless
     keywords = parse_keywords(options.model_arg, "--model-arg")
-    target = build_target(options.target, keywords, options.weights, needs_values)
-    model = target.model if dtype is None else target.model.to(dtype)
-    given = _inputs(options, target)
-    inputs = Arguments(tuple(given.args), given.kwargs, are_random=given.random)
-    if options.train:
-        return _training_step(model.train(), inputs, optimizer, activity)
-    return _forward_pass(model.eval(), inputs, options, activity)
+    folder = Path.cwd()  # the model may move to another, and need to stay there while it runs
+    with isolated(options.target):
+        torch.manual_seed(0)  # random weights are the same each time, and so are counts that depend on them
+        target = build_target(options.target, keywords, options.weights, needs_values)
+        model = target.model
+        if dtype is not None:
+            model.to(dtype)
+        given = _inputs(options, target, folder)
+        inputs = Arguments(tuple(given.args), given.kwargs, are_random=given.random)
+        if options.train:
+            model.train()
+            analysis = _training_step(model, inputs, optimizer, activity)
+        else:
+            model.eval()
+            analysis = _forward_pass(model, inputs, options, activity, folder)
+    return _with_caveats(analysis, target)
+
+
+def _with_caveats(analysis: Analysis, target: Target) -> Analysis:
+    """The result has no model, so none of the user's code can run from here on."""
+    queries = queries_of(analysis)
+    graph = queries.graph()
+    notes = [*graph.run.notes, *dict.fromkeys(target.notes)]
+    gaps = [*graph.run.gaps, *dict.fromkeys(target.gaps)]
+    return analysis_of(graph.with_run(notes=notes, gaps=gaps), queries.settings)
 
 
 def _check_options(options: Namespace) -> tuple[str, torch.dtype | None]:
@@ -66,9 +87,12 @@ def _check_options(options: Namespace) -> tuple[str, torch.dtype | None]:
     return optimizer, dtype
 
 
-def _forward_pass(model: nn.Module, inputs: Arguments, options: Namespace, activity: bool) -> Analysis:
+def _forward_pass(
+    model: nn.Module, inputs: Arguments, options: Namespace, activity: bool, folder: Path
+) -> Analysis:
     weightless = not options.no_weightless
-    analysis = Analysis(model, inputs, engine=options.engine, weightless=weightless, cache=options.cache)
+    cache = None if options.cache is None else folder / os.path.expanduser(options.cache)
+    analysis = Analysis(model, inputs, engine=options.engine, weightless=weightless, cache=cache)
     try:
         queries_of(analysis).graph(activity)
     except ValuesAbsentError as error:

@@ -6,17 +6,22 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from jitcount.cli.hub import Checkpoint
+from jitcount.cli.keywords import call_with
 from jitcount.errors import BadValueError, JitcountError, check_name
 
 _KINDS_OF_WEIGHTS = ("none", "random", "pretrained")
 _DEFAULT_TOKENS = 128
+_TIMM_FOLDER = "local-dir:"
 
 
 class Target(NamedTuple):
@@ -25,11 +30,14 @@ class Target(NamedTuple):
     model: nn.Module
     inputs: Any = None  # what the factory returned beside the model
     default_specs: tuple[str, ...] = ()  # as for --input, should none be given
+    notes: Sequence[str] = ()
+    gaps: Sequence[str] = ()  # how the model falls short of what was asked for
 
 
 def build_target(text: str, keywords: dict[str, Any], weights: str | None, needs_values: bool) -> Target:
     """`keywords` go to the factory. `needs_values` says that the model will run for real."""
     library, _, name = text.partition(":")
+    keywords = {key: _with_home(value) for key, value in keywords.items()}
     if weights is not None:
         check_name("kind of weights", weights, _KINDS_OF_WEIGHTS)
     try:
@@ -43,8 +51,13 @@ def build_target(text: str, keywords: dict[str, Any], weights: str | None, needs
         return _from_factory(text, keywords)
     except JitcountError:
         raise
-    except (Exception, SystemExit) as error:  # a script may parse our arguments as its own, and exit
+    except Exception as error:
         raise JitcountError(f"cannot build {text}: {type(error).__name__}: {error}") from error
+
+
+def _with_home(value: object) -> object:
+    """Only some shells expand the `~` in `checkpoint=~/net.pt`."""
+    return os.path.expanduser(value) if isinstance(value, str) and value.startswith("~/") else value
 
 
 def _from_timm(name: str, keywords: dict[str, Any], weights: str) -> Target:
@@ -52,29 +65,23 @@ def _from_timm(name: str, keywords: dict[str, Any], weights: str) -> Target:
     is_in_registry = ":" not in name  # and not on a hub or in a folder
     if is_in_registry and not timm.is_model(name):
         check_name("timm model", name, timm.list_models())
+    if name.startswith(_TIMM_FOLDER):
+        name = _TIMM_FOLDER + os.path.expanduser(name.removeprefix(_TIMM_FOLDER))
     with _building_with(weights):
-        model = timm.create_model(name, pretrained=weights == "pretrained", **keywords)
+        model, notes = call_with(
+            partial(timm.create_model, name, pretrained=weights == "pretrained"), keywords
+        )
+    notes += [f"timm ignores --model-arg {key}=None." for key, value in keywords.items() if value is None]
     one_image = (1, *model.pretrained_cfg["input_size"])
-    return Target(model, default_specs=("x".join(map(str, one_image)),))
+    return Target(model, default_specs=("x".join(map(str, one_image)),), notes=notes)
 
 
 def _from_transformers(name: str, keywords: dict[str, Any], weights: str) -> Target:
-    transformers = _require("transformers")
-    config = transformers.AutoConfig.from_pretrained(
-        os.path.expanduser(name), trust_remote_code=False, **keywords
-    )
-    class_name = config.architectures[0] if config.architectures else "AutoModel"
-    model_class = getattr(transformers, class_name, transformers.AutoModel)
+    checkpoint = Checkpoint(_require("transformers"), name, keywords)
     with _building_with(weights):
-        if weights == "pretrained":
-            model = model_class.from_pretrained(name, config=config)
-        elif model_class is transformers.AutoModel:
-            model = model_class.from_config(config)
-        else:
-            model = model_class._from_config(config)
-    if model.main_input_name != "input_ids":
-        return Target(model)
-    return Target(model, default_specs=_token_specs(config))
+        model = checkpoint.build(pretrained=weights == "pretrained")
+    specs = _token_specs(checkpoint.config) if model.main_input_name == "input_ids" else ()
+    return Target(model, default_specs=specs, notes=checkpoint.notes, gaps=checkpoint.gaps)
 
 
 def _token_specs(config: Any) -> tuple[str, ...]:
@@ -107,13 +114,15 @@ def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> An
 def _from_factory(text: str, keywords: dict[str, Any]) -> Target:
     found = _find(text)
     is_factory = callable(found) and not isinstance(found, nn.Module)
-    built = found(**keywords) if is_factory else found
+    if keywords and not is_factory:
+        raise BadValueError(f"{text} is no factory, so it takes no --model-arg")
+    built, notes = call_with(found, keywords) if is_factory else (found, [])
     model, inputs = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
     if not isinstance(model, nn.Module):
         raise BadValueError(
             f"{text} gave a {type(built).__name__}, and not a torch.nn.Module or (model, inputs)"
         )
-    return Target(model, inputs)
+    return Target(model, inputs, notes=notes)
 
 
 def _find(text: str) -> Any:
@@ -138,7 +147,7 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(location: str) -> ModuleType:
-    path = Path(location).expanduser().resolve()
+    path = Path(os.path.expanduser(location)).resolve()
     if not path.is_file():
         raise BadValueError(f"there is no file {location}")
     sys.path.insert(0, str(path.parent))  # as `python file.py` does, for the file's own imports
