@@ -162,7 +162,7 @@ LIBRARIES = """
 import sys, torch, timm, torchvision, transformers, jitcount
 from jitcount.cache import lookup
 watch = lookup.RunWatch
-lookup.RunWatch = lambda: print("ran", end=" ") or watch()
+lookup.RunWatch = lambda *args: print("ran", end=" ") or watch(*args)
 sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, vocab_size=9)
 image, tokens = torch.zeros(1, 3, 32, 32), torch.zeros(1, 4, dtype=torch.int64)
 cases = [

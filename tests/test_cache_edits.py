@@ -71,6 +71,20 @@ def by_file(path): return int(open(path).read())
 def by_import():
     from installed_late import N
     return N
+def counted():
+    global N
+    N += 1
+    return N - 1
+def counted_in(holder):
+    holder["n"] += 1
+    return holder["n"] - 1
+def counted_in_dict(): return counted_in(SETTINGS)
+def counted_in_object():
+    OPTIONS.n += 1
+    return OPTIONS.n - 1
+def counted_in_class():
+    Options.n += 1
+    return Options.n - 1
 def decorated(function, settings):
     return lambda: function() * settings["n"]
 """
@@ -310,6 +324,10 @@ REFUSALS = {
     "whether a file exists": ("", "1 + os.path.exists('n.txt')", WRITE_TWO, "operating system"),
     "clock": ("", "N if time.time() else 0", "N = 2", "reads the clock"),
     "date": ("", "N if datetime.datetime.now() else 0", "N = 2", "reads the clock"),
+    **{
+        f"library that changes its own state: {name}": ("", f"installed.{name}()", "", "changes installed.")
+        for name in ("counted", "counted_in_dict", "counted_in_object", "counted_in_class")
+    },
     "own function in a library": (
         "installed.REGISTRY['it'] = lambda: N",
         "installed.by_registry()",

@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +47,8 @@ _MACHINERY_NAMES = frozenset(
     "__annotate_func__ __annotations_cache__ __builtins__ __cached__ __file__ __loader__ __path__ __spec__ "
     "__warningregistry__ _abc_impl _backward_cls _forward_cls".split()
 )
+# transformers adds it to `nn.Module` when it first initialises weights. Every other model would then miss.
+_INITIALISER = "smart_apply"
 _MACHINERY_TYPES = frozenset(
     {"member_descriptor", "getset_descriptor", "method_descriptor", "wrapper_descriptor", "_tuplegetter"}
 )
@@ -211,6 +213,8 @@ class Fingerprint:
             return
         self._is_installed = False
         members = _members(kind)
+        if kind is nn.Module:
+            members.pop(_INITIALISER, None)
         if owner is Owner.USER:
             logs = [name for name, member in members.items() if is_plain_log(member, by_item=False)]
             self._possible_logs += [(kind, name, members.pop(name)) for name in logs]
@@ -242,7 +246,7 @@ class Fingerprint:
             raise CannotFingerprint("a function's __globals__")
         self._usages.append(usage)
         self.own_code.update(with_nested(code))
-        variables = function.__builtins__ | function.__globals__  # type: ignore[attr-defined]
+        variables = cast(Any, function).__builtins__ | function.__globals__
         for chain in usage.chains:
             self._add_chain(chain, variables if chain.is_global else closure)
         named = {chain.names[0] for chain in usage.chains if not chain.is_global}

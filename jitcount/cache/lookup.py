@@ -14,6 +14,7 @@ from contextlib import contextmanager
 
 import msgspec
 
+from jitcount.cache.changes import LibraryChanges
 from jitcount.cache.code import Owner
 from jitcount.cache.conditions import conditions
 from jitcount.cache.fingerprint import Fingerprint
@@ -41,11 +42,12 @@ def capture_through_cache(forward: ForwardPass, folder: PathLike) -> Graph:
     if graph is not None:
         return graph
 
-    watch, imported_before, environment = RunWatch(), set(sys.modules), dict(os.environ)
+    changes = LibraryChanges()
+    watch, imported_before, environment = RunWatch(changes.remember), set(sys.modules), dict(os.environ)
     captured = watch.run(lambda: capture(forward))
     if not captured.repeatable:
         return _uncached(captured.graph, "it depends on random numbers")
-    if reason := watch.obstacle or _code_outside_key(watch, fingerprint):
+    if reason := watch.obstacle or _code_outside_key(watch, fingerprint) or changes.obstacle():
         return _uncached(captured.graph, reason)
     try:
         with _fingerprinting():

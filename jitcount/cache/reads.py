@@ -72,12 +72,12 @@ def _globals_read(functions: Iterable[Function]) -> Names:
     found: dict[str, set[str]] = {}
     for function in functions:
         if function.owner in (Owner.LIBRARY, Owner.TORCH):
-            for module, name in _named_by(function):
+            for module, name in named_by(function):
                 found.setdefault(module, set()).add(name)
-    return {module: sorted(found[module] - _BOOKKEEPING) for module in sorted(found)}
+    return {module: sorted(found[module]) for module in sorted(found)}
 
 
-def _named_by(function: Function) -> Iterator[tuple[str, str]]:
+def named_by(function: Function) -> Iterator[tuple[str, str]]:
     """Each module and global that the function names, whichever of its branches ran."""
     home = sys.modules.get(function.namespace.get("__name__", ""))
     if home is None:
@@ -90,7 +90,7 @@ def _named_by(function: Function) -> Iterator[tuple[str, str]]:
         if (imported := sys.modules.get(name)) is not None:
             paths += [(imported, (each,)) for each in usage.read_attributes if each in vars(imported)]
     for module, names in paths:
-        yield from _steps_through_modules(module, names)
+        yield from (step for step in _steps_through_modules(module, names) if step[1] not in _BOOKKEEPING)
 
 
 def _steps_through_modules(module: ModuleType, names: Iterable[str]) -> Iterator[tuple[str, str]]:

@@ -54,7 +54,8 @@ class Function(NamedTuple):
 class RunWatch:
     """What one run called and read."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_first_call: Callable[[Function], None]) -> None:
+        self._before_first_call = before_first_call
         self.functions: dict[int, Function] = {}  # those that the model led to, by the id of their code
         self.variables: set[str] = set()  # of the environment
         self.obstacle: str | None = None  # why the run cannot be cached, as a clause
@@ -108,7 +109,9 @@ class RunWatch:
         if caller not in self._frames and function.owner is not Owner.USER and code.co_name not in _ENTRIES:
             return
         self._frames.add(frame)
-        self.functions[id(code)] = function
+        if id(code) not in self.functions:
+            self.functions[id(code)] = function
+            self._before_first_call(function)
         if code is _READS_VARIABLE:
             self.variables.add(os.fsdecode(frame.f_locals["key"]))
         elif function.owner is Owner.PYTHON:
