@@ -187,8 +187,8 @@ def test_library_targets(cli):
     assert len(list(Path("kept").iterdir())) == 1
     step = json.loads(cli("run hf:llama -i 1x7 --train --metric macs -f json"))["rows"][0]
     scores_again = 7 * 32  # fused attention's backward makes them anew
-    assert step["macs_forward"] == 7 * per_token
-    assert step["macs_backward"] == 7 * (2 * per_token + scores_again)
+    assert step["forward"] == 7 * per_token
+    assert step["backward"] == 7 * (2 * per_token + scores_again)
 
 
 @pytest.mark.parametrize(
@@ -219,7 +219,7 @@ def test_a_path_from_home_is_not_overwritten(cli, tmp_path, monkeypatch):
 
 
 SCRIPT = """
-import argparse, atexit, ctypes, io, os, sys
+import argparse, atexit, ctypes, io, os, sys, threading
 from torch import nn
 
 def leaves(how):
@@ -227,7 +227,19 @@ def leaves(how):
         sys.exit(0)
     if how == "os._exit":
         os._exit(0)
+    if how == "exec":
+        os.execlp("no-such-program", "it")
     argparse.ArgumentParser().parse_args(["--help"])
+
+def fails():
+    atexit.register(lambda: os._exit(0))
+    raise ValueError("no model")
+
+def chatter():
+    while threading.main_thread().is_alive():
+        print("from a thread")
+        threading.main_thread().join(0.001)
+    print("still from a thread")
 
 class Leaving(nn.Linear):
     def __init__(self, how):
@@ -251,6 +263,7 @@ def noisy():
     sys.__stdout__.write("from Python")
     sys.stdout = io.TextIOWrapper(sys.stdout.buffer)
     atexit.register(print, "at the end")
+    threading.Thread(target=chatter).start()
     return Noisy(4, parser.parse_args().depth)
 
 def loose(**options):
@@ -274,11 +287,19 @@ def test_a_script_cannot_take_our_flags_our_folder_or_our_output(tmp_path):
     line = "run script.py:noisy -i eye.npy --depth 1 -f json --save run.json --cache kept"
     result = command(*line.split(), cwd=tmp_path, text=True)
     assert result.returncode == 0 and macs(result.stdout) == 96
-    assert all(noise in result.stderr for noise in ("from a child", "from C", "from Python", "at the end"))
+    assert all(
+        noise in result.stderr for noise in ("a child", "from C", "from Python", "at the end", "still from")
+    )
     assert (tmp_path / "run.json").exists() and not os.listdir(tmp_path / "elsewhere")
 
 
-@pytest.mark.parametrize("how", ["sys.exit", "os._exit", "argparse"])
+def test_an_exit_handler_cannot_hide_a_failure(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    result = command("run", "script.py:fails", "-i", "4", cwd=tmp_path, text=True)
+    assert result.returncode == 2 and "no model" in result.stderr
+
+
+@pytest.mark.parametrize("how", ["sys.exit", "os._exit", "exec", "argparse"])
 @pytest.mark.parametrize("target", ["leaves", "Leaving", "Leaving --train"])
 def test_a_script_cannot_end_the_process(cli, target, how):
     Path("script.py").write_text(SCRIPT)
@@ -353,13 +374,18 @@ def write_config(folder="llama", **changes):
         ({"architectures": None}, "", "without a head", 0),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "", "remote code", 0),
         ({"pruned_heads": {"0": [1]}}, "", "pruned_heads", 2),
+        ({"num_layers": 1, "mask_token_id": 3}, "", "fields of the config: num_layers.", 0),
+        ({"sparsity_config": {"format": "sparse-24"}}, "", "fields of the config: sparsity_config.", 0),
+        ({}, "--model-arg hidden_size=32", "--model-arg head_dim=16 makes it follow", 0),
         ({"num_nextn_predict_layers": 1}, "", "further tokens", 0),
     ],
 )
 def test_what_a_config_asks_for_and_does_not_get(cli, changes, flags, message, code):
     write_config(**changes)
     output = cli(f"run hf:llama -i 1x3 --strict {flags}", code=code)
-    assert message in output and ("no effect" in message or "no effect" not in output)
+    assert message in output
+    if message == "LlamaForCausalLM":
+        assert not any(note in output for note in ("no effect", "does not read", "is still"))
 
 
 @pytest.mark.peers
@@ -373,6 +399,7 @@ def test_keywords_of_a_part_and_adapters(cli):
     assert "'num_hidden_layers'" in cli("run hf:llava --model-arg text_config={'num_layers':1}", code=2)
     assert "widht" in cli("run timm:test_resnet --model-arg widht=1", code=2)
     assert "no effect" not in cli("run timm:test_resnet --model-arg num_classes=3")
+    assert "[1, 1, 32, 32]" in cli("run timm:test_vit --model-arg in_chans=1 --model-arg img_size=32")
     write_config()
     Path("llama/adapter_config.json").write_text("{}")
     cli("run hf:llama -i 1x3 --save run.json")
@@ -392,4 +419,6 @@ def test_weights_from_home_and_from_a_subfolder(cli, tmp_path, monkeypatch):
     expected = 3 * (2 * (7 * 16 * 16 + 2 * 3 * 16) + 16 * 9)
     for target in ("hf:~/llama", f"hf:someone/models/small {place}"):
         assert macs(cli(f"run {target} -i 1x3 --weights pretrained -f json")) == expected
+    assert macs(cli("run hf:~/llama/config.json -i 1x3 -f json")) == expected
     assert "no folder" in cli("run hf:~/lama", code=2)
+    assert "no config.json" in cli("run hf:~/hub", code=2)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TextIO
 
 from jitcount.cli.commands import ERROR
 from jitcount.cli.output import say
@@ -27,9 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     options = None
+    setting = Namespace(stdout=sys.stdout, owns_process=argv is None and sys.stdout is sys.__stdout__)
     try:
-        with _flushing(), warnings.catch_warnings():
-            options = build_parser().parse_args(argv)
+        with _flushing(sys.stdout), warnings.catch_warnings():
+            options = build_parser().parse_args(argv, setting)
             warnings.showwarning = lambda message, *rest, **more: say(f"warning: {message}")
             return options.command(options)
     except KeyboardInterrupt:
@@ -45,13 +48,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 @contextmanager
-def _flushing() -> Iterator[None]:
+def _flushing(stdout: TextIO) -> Iterator[None]:
     """So that a fault in writing is raised here, and not as Python exits."""
     try:
         yield
     finally:
         try:
-            sys.stdout.flush()
+            stdout.flush()
         except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or it would be tried again
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stdout.fileno())  # or it would be tried again
             raise

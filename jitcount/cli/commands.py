@@ -47,11 +47,11 @@ def _real_path(path: str) -> str:
 
 def _emit(options: Namespace, results: Mapping[str, Tabular], page: Callable[[], str]) -> None:
     if options.html == "-":
-        write(page(), options.output, "html")
+        write(page(), options.output, "html", options.stdout)
         return
     if options.html is not None:
-        write(page(), options.html, "html")
-    write(render(results, options.format), options.output, options.format)
+        write(page(), options.html, "html", options.stdout)
+    write(render(results, options.format), options.output, options.format, options.stdout)
 
 
 def _present(analysis: Analysis, views: Views, options: Namespace) -> int:
@@ -147,7 +147,8 @@ def cache(options: Namespace) -> int:
     if options.action == "clear":
         print(printable(f"Removed {folder.clear()} from {options.folder}"))
     else:
-        write(render({"cache": folder.listing()}, options.format), options.output, options.format)
+        listing = render({"cache": folder.listing()}, options.format)
+        write(listing, options.output, options.format, options.stdout)
     return OK
 
 

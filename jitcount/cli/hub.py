@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Iterator
 from typing import Any
 
+from jitcount.cli.config_fields import is_harmless, stale_fields, unread_fields, with_parts
 from jitcount.errors import BadValueError, check_name
 
 # These say where the files are. All other keywords change the config.
@@ -14,6 +14,7 @@ _PLACE_KEYWORDS = ("subfolder", "revision", "token", "cache_dir", "local_files_o
 _DTYPE_KEYWORDS = ("dtype", "torch_dtype")  # transformers applies them, yet lists them as unused
 _QUANTIZATION_FIELDS = ("quantization_config", "compression_config", "quantization")
 _PREDICTION_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+_CHECKED_FIELDS = (*_QUANTIZATION_FIELDS, *_PREDICTION_FIELDS, "pruned_heads", "auto_map")
 
 
 class Checkpoint:
@@ -25,11 +26,10 @@ class Checkpoint:
         self._transformers = transformers
         self.notes: list[str] = []
         self.gaps: list[str] = []  # what makes the numbers wrong
-        self._name, self._place = _locate(name)
+        self._name, self._place = _locate(name, str(keywords.get("subfolder", "")))
         self._place |= {key: keywords[key] for key in _PLACE_KEYWORDS if key in keywords}
-        self.config = self._read_config(
-            {key: keywords[key] for key in keywords if key not in _PLACE_KEYWORDS}
-        )
+        self._changes = {key: keywords[key] for key in keywords if key not in _PLACE_KEYWORDS}
+        self.config = self._read_config(self._changes)
 
     def build(self, pretrained: bool) -> Any:
         """The model. `notes` and `gaps` are complete after this."""
@@ -42,8 +42,9 @@ class Checkpoint:
             model = model_class.from_config(self.config, trust_remote_code=False)
         else:
             model = model_class._from_config(self.config)
-        for config in _with_parts(self.config):
+        for config in with_parts(self.config):
             self._check_fields(config, model)
+        self._check_unread_fields(model)
         self._check_adapter(model)
         return model
 
@@ -65,10 +66,12 @@ class Checkpoint:
                 for field in value:
                     if not hasattr(part, field):
                         _refuse_field(part, field)
-            if name in vars(original) and not _is_declared(original, name):
-                self.notes.append(
-                    f"--model-arg {name} may have had no effect: it is no field of {type(config).__name__}."
-                )
+        file, _ = original.get_config_dict(self._name, **self._place)
+        for name, (kept, afresh) in stale_fields(config, file | changes).items():
+            self.notes.append(
+                f"{name} is still {kept}, which followed from the config before --model-arg changed it "
+                f"(--model-arg {name}={afresh} makes it follow)."
+            )
         return config
 
     def _model_class(self) -> Any:
@@ -83,10 +86,11 @@ class Checkpoint:
         found = getattr(transformers, names[0], None)
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
             return found
-        nearest = difflib.get_close_matches(names[0], dir(transformers), n=1) or ["CLASS"]
+        classes = {name.lower(): name for name in dir(transformers)}
+        nearest = difflib.get_close_matches(names[0].lower(), classes, n=1)
         self.gaps.append(
             f"transformers has no class {names[0]}, so the model was built without its head "
-            f"(try --model-arg architectures={nearest[0]})"
+            f"(try --model-arg architectures={classes[nearest[0]] if nearest else 'CLASS'})"
         )
         return transformers.AutoModel
 
@@ -110,39 +114,38 @@ class Checkpoint:
                     f"The config has {field}, but no layer that predicts further tokens was run."
                 )
 
+    def _check_unread_fields(self, model: Any) -> None:
+        unread = [name for name in unread_fields(self.config, model) if name not in _CHECKED_FIELDS]
+        reader = type(model).__name__
+        in_file = []
+        for name in dict.fromkeys(unread):
+            if name in self._changes:
+                self.notes.append(f"--model-arg {name} may have had no effect: {reader} does not read it.")
+            elif not is_harmless(self.config, name):
+                in_file.append(name)
+        if in_file:
+            self.notes.append(f"{reader} does not read these fields of the config: {', '.join(in_file)}.")
+
     def _check_adapter(self, model: Any) -> None:
+        if os.path.isfile(self._name):  # a config alone; transformers would take its path for a repository
+            return
         has_adapter = self._transformers.utils.find_adapter_config_file(self._name, **self._place) is not None
         if has_adapter and not getattr(model, "_hf_peft_config_loaded", False):
             self.gaps.append("the adapter in adapter_config.json was not loaded, so this is the base model")
 
 
-def _locate(name: str) -> tuple[str, dict[str, Any]]:
+def _locate(name: str, subfolder: str) -> tuple[str, dict[str, Any]]:
     """A repository's name has two parts at most, and the rest is a folder in it."""
     path = os.path.expanduser(name)
+    if os.path.isdir(path) and not os.path.exists(os.path.join(path, subfolder, "config.json")):
+        raise BadValueError(f"there is no config.json in {os.path.join(path, subfolder)}")
     if os.path.exists(path):
         return path, {}
     if name.startswith(("~", ".")) or os.path.isabs(name):
         raise BadValueError(f"there is no folder {path}")
     parts = name.strip("/").split("/")
-    repository, subfolder = "/".join(parts[:2]), "/".join(parts[2:])
-    return repository, {"subfolder": subfolder} if subfolder else {}
-
-
-def _with_parts(config: Any) -> Iterator[Any]:
-    """The config, and those of its parts, such as a vision tower."""
-    yield config
-    for name in getattr(config, "sub_configs", ()):
-        if (part := getattr(config, name, None)) is not None:
-            yield from _with_parts(part)
-
-
-def _is_declared(config: Any, name: str) -> bool:
-    """A config also keeps whatever else its file holds."""
-    if name in (*_QUANTIZATION_FIELDS, "pruned_heads", "auto_map"):
-        return True
-    return any(
-        name in vars(kind) or name in getattr(kind, "__annotations__", ()) for kind in type(config).__mro__
-    )
+    repository, folder = "/".join(parts[:2]), "/".join(parts[2:])
+    return repository, {"subfolder": folder} if folder else {}
 
 
 def _refuse_field(config: Any, name: str) -> None:

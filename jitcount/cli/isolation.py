@@ -5,30 +5,36 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from typing import NoReturn
+from typing import Any, NoReturn, TextIO
 
 from jitcount.capture.base.patching import patched
 from jitcount.errors import JitcountError
 
 _STDOUT, _STDERR = 1, 2
-_left_behind: list[
-    object
-] = []  # a script's own wrappers of our streams, which close them when they are freed
+# A script's own wrappers of our streams, which close them when they are freed.
+_left_behind: list[object] = []
 
 
 @contextmanager
-def isolated(target: str) -> Iterator[None]:
+def isolated(target: str, owns_process: bool) -> Iterator[None]:
     """Within the block there are no flags, all output goes to stderr, and an exit is an error.
 
-    Afterwards we are in the folder where we began.
+    Afterwards we are in the folder where we began. The user's threads and exit handlers run on, so in a
+    process of our own `print` and `os._exit` stay as they are within the block.
     """
+    stdout = sys.stdout
+    endings = {name: _as_system_exit(getattr(os, name)) for name in ("_exit", "execv", "execve")}
     with ExitStack() as stack:
+        if owns_process:
+            sys.stdout = sys.stderr
+            vars(os).update(endings)
+            stack.callback(atexit.register, _give_up, stdout)  # the last to be registered is the first to run
         stack.callback(os.chdir, os.getcwd())
         stack.enter_context(patched(sys, argv=[target]))
-        stack.enter_context(_output_to_stderr())
-        stack.enter_context(_no_hard_exit())
+        stack.enter_context(patched(os, **endings))
+        stack.enter_context(_diverted(stdout))
         try:
             yield
         except SystemExit as exit:
@@ -36,10 +42,9 @@ def isolated(target: str) -> Iterator[None]:
 
 
 @contextmanager
-def _output_to_stderr() -> Iterator[None]:
+def _diverted(stdout: TextIO) -> Iterator[None]:
     """At the file descriptor too, for child processes and compiled code."""
-    ours = sys.stdout
-    ours.flush()
+    stdout.flush()
     saved = os.dup(_STDOUT)
     try:
         os.dup2(_STDERR, _STDOUT)
@@ -48,28 +53,24 @@ def _output_to_stderr() -> Iterator[None]:
                 yield
             finally:
                 _left_behind.extend((sys.stdout, sys.stderr))
-                ours.flush()
+                stdout.flush()
     finally:
         os.dup2(saved, _STDOUT)
         os.close(saved)
-        # The user's exit handlers run after this one, and C flushes its buffers later still.
-        atexit.unregister(_give_up_stdout)
-        atexit.register(_give_up_stdout)
 
 
-def _give_up_stdout() -> None:
-    sys.stdout.flush()
+def _give_up(stdout: TextIO) -> None:
+    """C flushes its own buffers only as the process ends."""
+    stdout.flush()
     os.dup2(_STDERR, _STDOUT)
 
 
-@contextmanager
-def _no_hard_exit() -> Iterator[None]:
-    process, hard_exit = os.getpid(), os._exit
+def _as_system_exit(ending: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+    process = os.getpid()
 
-    def soft_exit(status: int) -> NoReturn:
-        if os.getpid() != process:  # a forked worker ends this way
-            hard_exit(status)
-        raise SystemExit(status)
+    def end(*args: Any, **kwargs: Any) -> NoReturn:
+        if os.getpid() != process:  # a forked worker may end as it likes
+            ending(*args, **kwargs)
+        raise SystemExit(*args[:1])
 
-    with patched(os, _exit=soft_exit):
-        yield
+    return end

@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import TextIO
 
 from jitcount.display.table import Tabular
 from jitcount.display.text import printable
@@ -30,17 +31,17 @@ def _render_one(result: Tabular, style: str) -> str:
     return export()
 
 
-def write(text: str, path: str | None, style: str) -> None:
-    """Writes to the file, or to standard output if the path is None or "-".
+def write(text: str, path: str | None, style: str, stdout: TextIO) -> None:
+    """Writes to the file, or to `stdout` if the path is None or "-".
 
     Only a plain table is for the terminal. The other styles are files, which are UTF-8 wherever they go.
     """
     if path is not None and path != "-":
         write_atomically(path, text.encode())
         return
-    if style != "table" and hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    sys.stdout.write(text)
+    if style != "table" and hasattr(stdout, "reconfigure"):
+        stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    stdout.write(text)
 
 
 def say(message: str) -> None:

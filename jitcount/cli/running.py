@@ -47,7 +47,7 @@ def analyse(options: Namespace, activity: bool) -> Analysis:
     needs_values = activity or options.train or options.no_weightless
     keywords = parse_keywords(options.model_arg, "--model-arg")
     folder = Path.cwd()  # the model may move to another, and need to stay there while it runs
-    with isolated(options.target):
+    with isolated(options.target, options.owns_process):
         torch.manual_seed(0)  # random weights are the same each time, and so are counts that depend on them
         target = build_target(options.target, keywords, options.weights, needs_values)
         model = target.model

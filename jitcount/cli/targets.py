@@ -72,8 +72,17 @@ def _from_timm(name: str, keywords: dict[str, Any], weights: str) -> Target:
             partial(timm.create_model, name, pretrained=weights == "pretrained"), keywords
         )
     notes += [f"timm ignores --model-arg {key}=None." for key, value in keywords.items() if value is None]
-    one_image = (1, *model.pretrained_cfg["input_size"])
+    one_image = _image_shape(model.pretrained_cfg["input_size"], keywords)
     return Target(model, default_specs=("x".join(map(str, one_image)),), notes=notes)
+
+
+def _image_shape(usual: Sequence[int], keywords: dict[str, Any]) -> tuple[int, ...]:
+    """timm's record of a model's input does not follow the keywords."""
+    channels, *size = usual
+    size = keywords.get("img_size") or size
+    if isinstance(size, int):
+        size = [size, size]
+    return (1, keywords.get("in_chans") or channels, *size)
 
 
 def _from_transformers(name: str, keywords: dict[str, Any], weights: str) -> Target:
