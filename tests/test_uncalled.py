@@ -53,6 +53,12 @@ def test_an_unused_layer_with_weights_is_named(spare, names):
     assert said == [f"Modules never called: {names}"] * 2
 
 
+def test_a_layer_whose_weights_another_uses_is_not_named():
+    model = with_linear(lambda m, x: m.fc(x), shared=nn.Linear(4, 6, bias=False))  # as T5's embedding
+    model.shared.weight = model.fc.weight
+    assert remarks(model, X) == ([], {"shared"})
+
+
 @pytest.mark.peers
 def test_models_of_libraries():
     import snntorch
@@ -61,7 +67,7 @@ def test_models_of_libraries():
     from spikingjelly.activation_based import neuron
 
     image = torch.rand(1, 3, 32, 32)
-    swin = torchvision.models.SwinTransformer([4, 4], 8, [1], [2], [4, 4])
+    swin = torchvision.models.SwinTransformer([4, 4], 8, [2], [2], [4, 4])
     for model, inputs in [
         (timm.create_model("test_vit", img_size=32), image),
         (swin, image),

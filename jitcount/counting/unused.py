@@ -35,12 +35,13 @@ def unused_layers(graph: Graph, mode: str) -> list[str]:
     if not idle:
         return []
     called = {scope.module for scope in graph.scopes}
+    in_use = {parameter for module in called for parameter in graph.modules[module].parameters}
     excused: set[int] = set()
     names = []
     for index, module in enumerate(graph.modules):  # parents come first
         if module.parent in excused or _is_no_layer(module) or _is_absorbed(graph, module, called):
             excused.add(index)
-        elif module.name in idle and _has_weights(graph, module):
+        elif module.name in idle and _has_idle_weights(graph, module, in_use):
             names.append(module.name)
     return sorted(names)
 
@@ -56,11 +57,14 @@ def _is_absorbed(graph: Graph, module: Module, called: set[int]) -> bool:
     return any(own_name in _ABSORBED.get(kind, ()) for kind in graph.modules[module.parent].classes)
 
 
-def _has_weights(graph: Graph, module: Module) -> bool:
-    """Its own, or those in children that are never called anyway, such as a list of parameters."""
+def _has_idle_weights(graph: Graph, module: Module, in_use: set[int]) -> bool:
+    """Its own, or those in children that are never called anyway, such as a list of parameters.
+
+    Weights that are tied to those of a called module are not idle.
+    """
     holders = [
         module,
         *(graph.modules[child] for child in module.children if not graph.modules[child].watched),
     ]
     is_parametrized = any(holder.name.endswith(".parametrizations") for holder in holders)
-    return is_parametrized or any(holder.parameters for holder in holders)
+    return is_parametrized or not all(in_use.issuperset(holder.parameters) for holder in holders)
