@@ -60,7 +60,9 @@ def growth(what):
 
 def questions_about(blocks):
     """Functions that each ask one thing of a finished count. The budget needs a chunk in every block."""
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 8)) for _ in range(blocks)))
+    model = nn.Sequential(
+        *(nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 8)) for _ in range(blocks))
+    )
     analysis = Analysis(model, torch.ones(64, 8))
     plan = analysis.plan_chunks(12000)
     assert plan.fits and len(plan) == blocks

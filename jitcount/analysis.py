@@ -11,7 +11,14 @@ from jitcount.counting.counts import Amounts, Counts, uncalled
 from jitcount.counting.queries import Queries, Source
 from jitcount.counting.settings import ANCESTOR_MODES, TRACER_WARNINGS, Settings
 from jitcount.display.table import Table
-from jitcount.errors import BadTypeError, NotCapturedError, check_integer, check_name
+from jitcount.errors import (
+    BadTypeError,
+    NotCapturedError,
+    check_function,
+    check_integer,
+    check_name,
+    check_switch,
+)
 from jitcount.graph import Graph
 from jitcount.handles import CUSTOM, METRICS, Handle, all_metrics, metric_named
 from jitcount.hardware.crossbar import CrossbarConfig, CrossbarResult, price_crossbars
@@ -59,7 +66,7 @@ class JitModelAnalysis:
     ) -> None:
         """Takes the arguments of `Analysis`, but for `metric`."""
         source = ModelSource(model=model, inputs=inputs, engine=engine, weightless=weightless, cache=cache)
-        self._queries = Queries(source, Settings(metric=CUSTOM.name, strict=bool(strict)))
+        self._queries = Queries(source, Settings(metric=CUSTOM.name, strict=check_switch("strict", strict)))
 
     @classmethod
     def _over(cls: type[Self], queries: Queries) -> Self:
@@ -176,11 +183,8 @@ class JitModelAnalysis:
         handles = {operator_name(op): handle for op, handle in given}
         graph = self._queries.source.captured
         for name, handle in handles.items():
-            if handle is None:
-                continue
-            if not callable(handle):
-                raise BadTypeError(f"the handle for {name} must be callable or None, not {handle!r}")
-            if graph is not None and graph.run.totals_only:
+            check_function(f"the handle for {name}", handle)
+            if handle is not None and graph is not None and graph.run.totals_only:
                 raise NotCapturedError("only totals were kept; set handles before the recorded block runs")
         settings = self._queries.settings
         settings.handles.setdefault(settings.metric, {}).update(handles)
@@ -231,12 +235,12 @@ class JitModelAnalysis:
 
     def unsupported_ops_warnings(self: Self, enabled: bool) -> Self:
         """Whether an incomplete number gives a warning. Tables mark it either way."""
-        self._queries.settings.warn_unsupported = bool(enabled)
+        self._queries.settings.warn_unsupported = check_switch("enabled", enabled)
         return self
 
     def uncalled_modules_warnings(self: Self, enabled: bool) -> Self:
         """Whether modules that were never called give a warning, and a note in the report."""
-        self._queries.settings.warn_uncalled = bool(enabled)
+        self._queries.settings.warn_uncalled = check_switch("enabled", enabled)
         return self
 
     def copy(self: Self, new_model: nn.Module | None = None, new_inputs: Any = None) -> Self:
@@ -270,6 +274,7 @@ class JitModelAnalysis:
             depth = check_integer("depth", depth, minimum=0)
         if top is not None:
             top = check_integer("top", top)
+        fold, phases = check_switch("fold", fold), check_switch("phases", phases)
         return Report(Overview(self._queries.fork(), metrics, module), depth, top, fold, phases)
 
     def peak_memory(self, lifetime: str = "eager", chunks: Iterable[Chunk] | None = None) -> Timeline:
@@ -289,9 +294,8 @@ class JitModelAnalysis:
     def save(self, path: PathLike, *, activity: bool = False) -> None:
         """Writes the analysis for `jitcount.load`. `activity` captures spike activity first, if need be."""
         settings = self._queries.settings
-        files.save(
-            path, self._queries.graph(activity or metric_named(settings.metric).needs_activity), settings
-        )
+        activity = check_switch("activity", activity) or metric_named(settings.metric).needs_activity
+        files.save(files.as_path(path), self._queries.graph(activity), settings)
 
     def __repr__(self) -> str:
         graph = self._queries.source.captured

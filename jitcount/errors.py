@@ -91,9 +91,28 @@ def check_names(kind: str, names: str | Iterable[str], known: Collection[str]) -
     """One name or several, as a list in which each is known and stands once."""
     if isinstance(names, str):
         names = [names]
-    if not isinstance(names, Iterable):
+    if not is_iterable(names):
         raise BadTypeError(f"{kind}s are given as one name or a list of names, not {names!r}")
     return list(dict.fromkeys(check_name(kind, name, known) for name in names))
+
+
+def is_iterable(value: Any) -> bool:
+    """A tensor or an array with no dimension has `__iter__` too, but it raises."""
+    return isinstance(value, Iterable) and getattr(value, "ndim", None) != 0
+
+
+def check_switch(what: str, value: object) -> bool:
+    """Takes booleans, whole numbers, and None for off. Text such as "false" would otherwise count as true."""
+    is_number = isinstance(value, Integral) or getattr(value, "ndim", None) == 0  # as NumPy's booleans are
+    if value is not None and not is_number:
+        raise BadTypeError(f"{what} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def check_function(what: str, value: object) -> None:
+    """Raises unless it can be called, or is None."""
+    if value is not None and not callable(value):
+        raise BadTypeError(f"{what} must be callable or None, not {value!r}")
 
 
 def check_integer(what: str, value: object, minimum: int | None = 1) -> int:

@@ -26,9 +26,12 @@ from jitcount.errors import (
     BadTypeError,
     BadValueError,
     NotCapturedError,
+    check_function,
     check_integer,
     check_name,
     check_names,
+    check_switch,
+    is_iterable,
 )
 from jitcount.gaps import Gap, explain, merged
 from jitcount.handles import METRICS
@@ -168,8 +171,11 @@ def evaluate(
     check_model(model)
     metrics = check_names("metric", metrics, METRICS)
     _check_batches(batches, batch_dim)
+    check_function("reset", reset)
+    check_function("inputs", inputs)
+    progress = check_switch("progress", progress)
     energy_models = _energy_models(metrics, convention, crossbar)
-    settings = _settings(like, strict)
+    settings = _settings(like, check_switch("strict", strict))
     activity = None
     if energy_models or any(METRICS[name].needs_activity for name in metrics):
         sizes = () if crossbar is None else (crossbar.size,)
@@ -199,7 +205,7 @@ def evaluate(
 
 
 def _check_batches(batches: object, batch_dim: int | None) -> None:
-    if isinstance(batches, (Tensor, Mapping)) or not isinstance(batches, Iterable):
+    if isinstance(batches, (Tensor, Mapping, str, bytes)) or not is_iterable(batches):
         raise BadTypeError(
             f"batches must be an iterable of batches, not a {type(batches).__name__}; wrap one in a list"
         )
@@ -223,11 +229,11 @@ def _energy_models(
 
 def _settings(like: Analysis | None, strict: bool) -> Settings:
     if like is None:
-        return Settings(strict=bool(strict))
+        return Settings(strict=strict)
     if not isinstance(like, Analysis):
         raise BadTypeError(f"like must be an Analysis, not {type(like).__name__}")
     lent = queries_of(like).settings
-    return lent.copy(strict=lent.strict or bool(strict))
+    return lent.copy(strict=lent.strict or strict)
 
 
 def _evaluate_batch(

@@ -15,7 +15,7 @@ def operator_name(op: object) -> str:
             return op if "::" in op else f"aten::{op}"
         if "torch" not in sys.modules:  # a loaded analysis needs no torch, and takes the name as it is
             return op
-    elif not callable(op) or isinstance(op, (type, Mapping)):
+    elif not callable(op) or isinstance(op, (type, Mapping)) or not hasattr(op, "__name__"):
         raise BadTypeError(
             f"an op is given by its name, such as 'aten::gelu', or as a torch function; got {op!r}"
         )

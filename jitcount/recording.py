@@ -21,7 +21,7 @@ from jitcount.counting.queries import Queries, Source
 from jitcount.counting.settings import Settings
 from jitcount.counting.totals_only import RunningTotals
 from jitcount.display.text import module_name, printable
-from jitcount.errors import BadValueError, JitcountError, check_name
+from jitcount.errors import BadValueError, JitcountError, check_name, check_switch
 from jitcount.graph import Graph, Op
 from jitcount.handles import METRICS
 from jitcount.report.listings import describe_entry
@@ -52,19 +52,20 @@ def record(
     {'forward': 240, 'backward': 240, 'optimizer': 0}
     """
     root = _root_of(models)
-    settings = Settings(metric=check_name("metric", metric, METRICS), strict=bool(strict))
+    settings = Settings(metric=check_name("metric", metric, METRICS), strict=check_switch("strict", strict))
     check_name("level", level, ("kernel", "function"))
+    totals_only = check_switch("totals_only", totals_only)
     spikes = None
-    if activity or METRICS[metric].needs_activity:
+    if check_switch("activity", activity) or METRICS[metric].needs_activity:
         # The energy models need each op, so totals have no use for their counts.
         spikes = ActivityOptions(effective=False, crossbar_sizes=()) if totals_only else ActivityOptions()
     options = Options(
         level="function" if level == "function" else "kernel",
         activity=spikes,
         keeps_module_calls=not totals_only,
-        totals_only=bool(totals_only),
+        totals_only=totals_only,
     )
-    return Recording(root, options, settings, verbose)
+    return Recording(root, options, settings, check_switch("verbose", verbose))
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from jitcount.counting.queries import Source
-from jitcount.errors import BadTypeError, NotCapturedError, check_name
+from jitcount.errors import BadTypeError, NotCapturedError, check_name, check_switch
 from jitcount.graph import Graph
 
 ENGINES = ("auto", "jit", "dispatch")
@@ -37,6 +37,7 @@ class ModelSource(Source):
 
         check_model(self.model)
         check_name("engine", self.engine, ENGINES)
+        self.weightless = check_switch("weightless", self.weightless)
         if self.cache is not None and not isinstance(self.cache, (str, os.PathLike)):
             raise BadTypeError(f"cache must be the path of a folder, not {self.cache!r}")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from jitcount.display.text import printable
-from jitcount.errors import JitcountError
+from jitcount.errors import BadTypeError, JitcountError
 from jitcount.gaps import Gap
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ def axes_for(title: str, gaps: Sequence[Gap], given: Axes | None, height: float 
         except ImportError as error:
             raise JitcountError("plots need matplotlib; install it, or jitcount's `plot` extra") from error
         _, axes = pyplot.subplots(figsize=(8, height), layout="constrained")
+    elif not hasattr(axes, "set_title"):
+        raise BadTypeError(f"plot takes matplotlib Axes to draw on, or None; got {given!r}")
     axes.set_title(plain(f"{title} (incomplete)" if gaps else title))
     return axes
 

@@ -21,7 +21,7 @@ from torch import nn
 
 from jitcount.counting.counts import add_up
 from jitcount.counting.settings import ANCESTOR_MODES, TRACER_WARNINGS
-from jitcount.errors import ModelError
+from jitcount.errors import BadTypeError, ModelError
 from jitcount.fvcore.jit_handles import Handle
 from jitcount.gaps import Gap, explain, merged
 from jitcount.graph import UNSEEN_KERNEL, Graph, Inputs, Op, walk
@@ -289,6 +289,8 @@ def scaled_by_operator(
 ) -> tuple[defaultdict[str, float], Counter[str]]:
     """With these handles added: the counts by operator in this unit, and the calls of unsupported ops."""
     if handles is not None:
+        if not isinstance(handles, Mapping) or not all(isinstance(name, str) for name in handles):
+            raise BadTypeError(f"supported_ops must map the names of ops to handles; got {handles!r}")
         analysis.set_op_handle(**handles)
     scaled = {name: count / unit for name, count in analysis.by_operator().items()}
     return defaultdict(float, scaled), analysis.unsupported_ops()

@@ -7,11 +7,21 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from jitcount.fvcore.tables import Row, abbreviate, children_by_parent, parameter_shapes, pipe_table
+from jitcount.errors import BadTypeError
+from jitcount.fvcore.tables import (
+    Row,
+    abbreviate,
+    check_depth,
+    children_by_parent,
+    parameter_shapes,
+    pipe_table,
+)
 
 
 def parameter_count(model: nn.Module) -> defaultdict[str, int]:
     """Elements by the name of each module and parameter. A tied weight counts under its first name."""
+    if isinstance(model, type) or not hasattr(model, "named_parameters"):
+        raise BadTypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     counts: defaultdict[str, int] = defaultdict(int)
     for name, parameter in model.named_parameters():
         parts = name.split(".")
@@ -22,6 +32,7 @@ def parameter_count(model: nn.Module) -> defaultdict[str, int]:
 
 def parameter_count_table(model: nn.Module, max_depth: int = 3) -> str:
     """A Markdown table of modules with their counts, and of parameters with their shapes."""
+    check_depth(max_depth)
     counts, shapes = parameter_count(model), parameter_shapes(model)
     children = children_by_parent(counts)
 

@@ -7,11 +7,20 @@ from typing import NamedTuple
 
 from torch import nn
 
+from jitcount.errors import BadTypeError
 from jitcount.fvcore.activation_count import ActivationCountAnalysis
 from jitcount.fvcore.flop_count import FlopCountAnalysis
 from jitcount.fvcore.jit_analysis import JitModelAnalysis, gaps_of
 from jitcount.fvcore.parameter_count import parameter_count
-from jitcount.fvcore.tables import Cells, Row, abbreviate, children_by_parent, parameter_shapes, pipe_table
+from jitcount.fvcore.tables import (
+    Cells,
+    Row,
+    abbreviate,
+    check_depth,
+    children_by_parent,
+    parameter_shapes,
+    pipe_table,
+)
 from jitcount.gaps import Gap, footnotes
 
 _NOT_AVAILABLE = (
@@ -44,6 +53,7 @@ def flop_count_table(
     show_param_shapes: bool = True,
 ) -> str:
     """A Markdown table by module. Modules that count nothing, and mere wrappers, get no row."""
+    check_depth(max_depth)
     columns = _columns(flops, activations)
     header = ["module", "#parameters or shape" if show_param_shapes else "#parameters", "#flops"]
     if activations is not None:
@@ -54,12 +64,13 @@ def flop_count_table(
 
 def _columns(flops: JitModelAnalysis, activations: JitModelAnalysis | None) -> list[_Column]:
     """Parameters, flops and perhaps activations. As in fvcore, the analyses' warnings are left turned off."""
-    columns = [_Column(dict(parameter_count(flops._model)), set(), [])]
-    for analysis in (flops, activations):
-        if analysis is not None:
-            analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False).tracer_warnings("none")
-            columns.append(_Column(analysis.by_module(), analysis.uncalled_modules(), gaps_of(analysis)))
-    return columns
+    columns = []
+    for analysis in [flops] if activations is None else [flops, activations]:
+        if not isinstance(analysis, JitModelAnalysis):
+            raise BadTypeError(f"an analysis from jitcount.fvcore is needed, not {type(analysis).__name__}")
+        analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False).tracer_warnings("none")
+        columns.append(_Column(analysis.by_module(), analysis.uncalled_modules(), gaps_of(analysis)))
+    return [_Column(dict(parameter_count(flops._model)), set(), []), *columns]
 
 
 def _with_footnotes(text: str, columns: list[_Column]) -> str:

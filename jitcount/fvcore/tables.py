@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from numbers import Real
 from typing import NamedTuple
 
 from tabulate import tabulate
 from torch import nn
+
+from jitcount.errors import BadTypeError
 
 Cells = list[str | None]  # None where a statistic does not apply
 
@@ -30,6 +33,12 @@ def abbreviate(count: float, decimals: int, units: str = "PTGMK", trim_zeros: bo
                 digits = digits.rstrip("0").rstrip(".")
             return digits + unit
     return str(count)
+
+
+def check_depth(max_depth: object) -> None:
+    """Any number will do, as in fvcore: some callers pass infinity."""
+    if not isinstance(max_depth, Real):
+        raise BadTypeError(f"max_depth must be a number, not {max_depth!r}")
 
 
 def children_by_parent(dotted_names: Iterable[str]) -> defaultdict[str, list[str]]:

@@ -193,7 +193,9 @@ class CrossbarResult(Energy):
 
     def by_module(self, ancestor_mode: str | None = None) -> dict[str, float]:
         """Energy in picojoules up the module tree, by default in the analysis's ancestor mode."""
-        mode = check_name("ancestor mode", ancestor_mode or self.account.ancestor_mode, ANCESTOR_MODES)
+        mode = self.account.ancestor_mode
+        if ancestor_mode is not None:
+            mode = check_name("ancestor mode", ancestor_mode, ANCESTOR_MODES)
         return {name: amounts.get("energy_pj", 0.0) for name, amounts in self.account.amounts[mode].items()}
 
     def figures(self) -> dict[str, float]:

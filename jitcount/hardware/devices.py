@@ -41,6 +41,8 @@ class Device:
 
     def __post_init__(self) -> None:
         given = self.peak_flops if isinstance(self.peak_flops, Mapping) else {ANY_DTYPE: self.peak_flops}
+        if not isinstance(self.name, str):
+            raise BadValueError(f"a device's name must be text, not {self.name!r}")
         if not given:
             raise BadValueError("peak_flops needs a rate for at least one dtype")
         rates = {

@@ -56,7 +56,7 @@ def measure(name: str) -> tuple[dict[torch.dtype | str, float], float]:
     try:
         device = torch.device(name)
         source = torch.ones(_COPIED_BYTES // 4, dtype=torch.float32, device=device)
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise BadValueError(f"cannot measure the device {name!r}: {error}") from error
     dtypes = [torch.bfloat16, torch.float16]
     if device.type != "mps":

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from jitcount.errors import BadTypeError, BadValueError, check_integer, module_label
+from jitcount.errors import BadTypeError, BadValueError, check_integer, is_iterable, module_label
 
 _WHAT_A_PLAN_IS = "the plan must come from plan_chunks(), or be a list of Chunk objects"
 
@@ -66,7 +66,7 @@ def as_chunks(plan: Chunk | Iterable[Chunk]) -> list[Chunk]:
     """One chunk, or any iterable of them, as a list. Anything else raises a `BadTypeError`."""
     if isinstance(plan, Chunk):
         return [plan]
-    if isinstance(plan, str) or not isinstance(plan, Iterable):
+    if isinstance(plan, str) or not is_iterable(plan):
         raise BadTypeError(f"{_WHAT_A_PLAN_IS}, not {type(plan).__name__}")
     chunks = list(plan)
     for chunk in chunks:

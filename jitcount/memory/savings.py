@@ -41,4 +41,6 @@ def _check_unused_by_backward(run: RunIndex, split: Split, chunk: Chunk) -> None
     first = min((position for position in readers if position >= split.region.stop), default=None)
     if first is not None:
         reader = run.graph.kernels[first].name
-        raise ChunkError(f"{chunk.label()} cannot be chunked: {reader} reads its tensors in the backward pass")
+        raise ChunkError(
+            f"{chunk.label()} cannot be chunked: {reader} reads its tensors in the backward pass"
+        )

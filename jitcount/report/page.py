@@ -48,10 +48,10 @@ def report_page(
     if chunks is not None:
         chunked = Timeline(queries.detailed_graph("a chunk plan"), chunks=chunks)
     if device is not None or (timeline is not None and overview.lead is not CUSTOM):
-        roofline = Roofline(queries, as_device(device or _EXAMPLE_DEVICE))
+        roofline = Roofline(queries, as_device(_EXAMPLE_DEVICE if device is None else device))
         gaps += roofline.gaps
     if config is not None or (timeline is not None and overview.graph.run.activity):
-        crossbar = price_crossbars(queries, config or CrossbarConfig())
+        crossbar = price_crossbars(queries, CrossbarConfig() if config is None else config)
         gaps += crossbar.gaps
     data = {
         "tree": _tree(overview),

@@ -49,7 +49,7 @@ def as_path(path: PathLike) -> Path:
     """With `~` expanded."""
     if not isinstance(path, (str, os.PathLike)):
         raise BadTypeError(f"a path is needed, not {type(path).__name__}")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))  # `Path.expanduser` raises for a name such as ~old.json
 
 
 def write_atomically(path: PathLike, data: bytes) -> None:
