@@ -451,6 +451,10 @@ def setting(stack, read, write, value):
     write(value)
 
 
+def attribute(stack, owner, name, value):
+    setting(stack, lambda: getattr(owner, name), lambda each: setattr(owner, name, each), value)
+
+
 def replace_kernel(stack):
     library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
     library.impl("sinh", torch.cosh, "CPU")
@@ -459,15 +463,15 @@ def replace_kernel(stack):
 def another_engine(stack):
     quantized = torch.backends.quantized
     others = [engine for engine in quantized.supported_engines if engine != quantized.engine]
-    setting(stack, lambda: quantized.engine, lambda engine: setattr(quantized, "engine", engine), others[0])
+    attribute(stack, quantized, "engine", others[0])
 
 
 SWITCHES = {
-    "matmul precision": lambda stack: setting(
-        stack, torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "medium"
+    "matmul precision": lambda stack: attribute(
+        stack, torch.backends.mkldnn.matmul, "fp32_precision", "bf16"
     ),
-    "TF32": lambda stack: stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False)),
-    "cuDNN's benchmark": lambda stack: stack.enter_context(torch.backends.cudnn.flags(True, benchmark=True)),
+    "TF32": lambda stack: attribute(stack, torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+    "cuDNN's benchmark": lambda stack: attribute(stack, torch.backends.cudnn, "benchmark", True),
     "oneDNN": lambda stack: setting(stack, torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False),
     "NNPACK": lambda stack: stack.enter_context(torch.backends.nnpack.flags(enabled=False)),
     "deterministic": lambda stack: setting(

@@ -30,7 +30,7 @@ def test_modules_that_normally_go_uncalled(mode):
     fused = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
     assert remarks(fused, X, mode) == ([], {name for name, _ in fused.named_modules() if name})
     assert remarks(nn.MultiheadAttention(4, 2), (X, X, X), mode) == ([], {"out_proj"})
-    spare = with_linear(lambda m, x: m.fc(x), drop=nn.Dropout(), same=nn.Identity(), act=nn.ReLU())
+    spare = with_linear(lambda m, x: m.fc(x), drop=nn.Dropout(), same=nn.Identity(), act=nn.Softmax(-1))
     assert remarks(spare, X, mode) == ([], {"drop", "same", "act"})
     layer = parametrized()
     with nn.utils.parametrize.cached():
@@ -44,11 +44,12 @@ def test_modules_that_normally_go_uncalled(mode):
     [
         (nn.Linear(4, 4), "spare"),
         (parametrized(), "spare"),
-        (nn.Sequential(nn.Dropout(), nn.Linear(4, 4)), "spare.1"),
+        (nn.ReLU(), "spare"),
+        (nn.ModuleList([nn.Dropout(), nn.Linear(4, 4)]), "spare.1"),
         (nn.MultiheadAttention(4, 2), "spare, spare.out_proj"),
     ],
 )
-def test_an_unused_layer_with_weights_is_named(spare, names):
+def test_an_unused_layer_is_named(spare, names):
     said, _ = remarks(with_linear(lambda m, x: m.fc(x), spare=spare), X)
     assert said == [f"Modules never called: {names}"] * 2
 

@@ -128,7 +128,7 @@ class Queries:
             self._warn_once(" ".join(sentences))
 
     def uncalled_note(self, graph: Graph) -> str | None:
-        """Names the layers with weights that were never called, unless the user has turned that off."""
+        """Names the modules that were never called and normally are, unless the user has turned that off."""
         names = unused_layers(graph, self.settings.ancestor_mode) if self.settings.warn_uncalled else []
         if not names:
             return None

@@ -1,10 +1,12 @@
 """Which of the modules that were never called are worth a warning.
 
 Most are not. Fused attention absorbs its dropout, a spiking neuron applies its surrogate function only in
-training, and such modules have no weights. Some layers of torch's use their children's weights directly.
+training, and some layers use their children's weights directly.
 """
 
 from __future__ import annotations
+
+import re
 
 from jitcount.counting.counts import uncalled
 from jitcount.graph import Graph, Module
@@ -27,10 +29,21 @@ _NO_LAYERS = (
     "spikingjelly.activation_based.surrogate.",
     "spikingjelly.clock_driven.surrogate.",
 )
+# In the class or the name of a module without weights: it is idle in eval mode, or under a fused kernel.
+_OPTIONAL = re.compile(r"drop|stochastic_?depth|identity|surrogate|spike_grad|softmax|loss", re.IGNORECASE)
+# Their models hold spare activations and the like, which a user can do nothing about.
+_LIBRARIES = (
+    "timm.",
+    "torchvision.",
+    "transformers.",
+    "spikingjelly.",
+    "snntorch.",
+    "torch.nn.modules.transformer.",
+)
 
 
 def unused_layers(graph: Graph, mode: str) -> list[str]:
-    """The names of the uncalled modules that hold weights, and whose work no other is known to do."""
+    """The names of the uncalled modules that one would expect to be called."""
     idle = uncalled(graph, mode)
     if not idle:
         return []
@@ -41,7 +54,7 @@ def unused_layers(graph: Graph, mode: str) -> list[str]:
     for index, module in enumerate(graph.modules):  # parents come first
         if module.parent in excused or _is_no_layer(module) or _is_absorbed(graph, module, called):
             excused.add(index)
-        elif module.name in idle and _has_idle_weights(graph, module, in_use):
+        elif module.name in idle and _is_worth_naming(graph, module, in_use):
             names.append(module.name)
     return sorted(names)
 
@@ -57,14 +70,18 @@ def _is_absorbed(graph: Graph, module: Module, called: set[int]) -> bool:
     return any(own_name in _ABSORBED.get(kind, ()) for kind in graph.modules[module.parent].classes)
 
 
-def _has_idle_weights(graph: Graph, module: Module, in_use: set[int]) -> bool:
-    """Its own, or those in children that are never called anyway, such as a list of parameters.
+def _is_worth_naming(graph: Graph, module: Module, in_use: set[int]) -> bool:
+    if module.parameters:
+        return not in_use.issuperset(module.parameters)  # or they are tied to those of a called module
+    own_name = module.name.rpartition(".")[2]
+    if any(map(_OPTIONAL.search, (own_name, *(kind.rpartition(".")[2] for kind in module.classes)))):
+        return False
+    return not _is_part_of_a_library(graph, module)
 
-    Weights that are tied to those of a called module are not idle.
-    """
-    holders = [
-        module,
-        *(graph.modules[child] for child in module.children if not graph.modules[child].watched),
-    ]
-    is_parametrized = any(holder.name.endswith(".parametrizations") for holder in holders)
-    return is_parametrized or not all(in_use.issuperset(holder.parameters) for holder in holders)
+
+def _is_part_of_a_library(graph: Graph, module: Module) -> bool:
+    while module.parent >= 0:
+        module = graph.modules[module.parent]
+        if any(kind.startswith(_LIBRARIES) for kind in module.classes):
+            return True
+    return False
