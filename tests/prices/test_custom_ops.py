@@ -26,3 +26,19 @@ def test_a_tagged_custom_op_is_unsupported(tag):
 def test_only_torchs_tags_are_believed(question, tag):
     assert question(Schema("aten::new_kernel", tags=frozenset([tag])))
     assert not question(Schema("aten_extras::new_kernel", tags=frozenset([tag])))
+
+
+@pytest.mark.parametrize("kind", ["Tensor!", "Tensor!?"])
+def test_a_custom_op_may_leave_unnamed_what_it_writes(kind, engine):
+    class Fills(torch.nn.Module):
+        def forward(self, input):
+            output = torch.zeros_like(input)
+            torch.ops.unnamed.fill(input, output)
+            return output
+
+    with torch.library._scoped_library("unnamed", "DEF") as library:
+        library.define(f"fill(Tensor input, {kind} output) -> ()")
+        library.impl("fill", lambda input, output: (output.copy_(input), None)[1], "CPU")
+        analysis = jitcount.Analysis(Fills(), torch.rand(5), engine=engine)
+        assert analysis.unsupported_ops() == {"unnamed::fill": 1}
+        assert analysis.metric("memory_write").by_operator()["unnamed::fill"] == 5 * 4

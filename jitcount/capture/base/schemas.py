@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from typing import Any
 
@@ -27,7 +28,8 @@ _TAGS_OF_NO_USE = {"core", "generated", "pt2_compliant_tag"}
 @cache
 def parse_schema(text: str, torch_tags: tuple[torch.Tag, ...] = ()) -> Schema:
     """Our schema for the text of one of torch's."""
-    parsed = torch._C.parse_schema(text)
+    # torch prints `Tensor!` as `Tensor($0! -> )`, which its own parser refuses.
+    parsed = torch._C.parse_schema(re.sub(r"\(\$(\d+)! -> \)", r"(unnamed\1!)", text))
     arguments = parsed.arguments
     written = tuple(
         index for index, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write
@@ -58,7 +60,7 @@ def bind(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sche
 
 def _bind_higher_order(func: Any, given: list[Any]) -> tuple[Schema, dict[str, Any]]:
     """Such an op has no schema, so its arguments are numbered unless a rule needs their names."""
-    known = ("query", "key", "value") if func.name() == "flex_attention" else ()
+    known = ("query", "key", "value") if func.name().startswith("flex_attention") else ()
     parameters = (*known, *(f"argument_{index}" for index in range(len(known), len(given))))
     return Schema(f"higher_order::{func.name()}", parameters), dict(zip(parameters, given))
 
