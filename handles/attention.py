@@ -6,7 +6,7 @@ from functools import partial
 from math import prod
 
 from jitcount.graph import Inputs
-from jitcount.handles.arithmetic import NORMALISE, SOFTMAX, SOFTMAX_BACKWARD
+from jitcount.handles.arithmetic import ARITHMETIC, NORMALISE, SOFTMAX, SOFTMAX_BACKWARD, per_input
 from jitcount.handles.contractions import CONTRACTIONS, Contraction
 from jitcount.handles.registry import Outputs, given
 
@@ -83,7 +83,7 @@ def _attention_backward(inputs: Inputs, outputs: Outputs, token_dim: int) -> Con
     )
 
 
-CONTRACTIONS.add(HEADS_FIRST, partial(_attention, token_dim=-2))
+CONTRACTIONS.add(f"{HEADS_FIRST} torchao::qscaled_dot_product", partial(_attention, token_dim=-2))
 CONTRACTIONS.add(
     """
     _scaled_dot_product_flash_attention_for_cpu_backward _scaled_dot_product_flash_attention_backward
@@ -124,6 +124,13 @@ def _multi_head_attention(inputs: Inputs, outputs: Outputs) -> Contraction:
 CONTRACTIONS.add("_native_multi_head_attention", _multi_head_attention)
 
 
+@ARITHMETIC.register("_transform_bias_rescale_qkv")
+def _finish_projections(inputs: Inputs, outputs: Outputs) -> int:
+    """A bias for query, key and value, and a scale for the query."""
+    projected = inputs["qkv"].numel
+    return projected + projected // 3
+
+
 @CONTRACTIONS.register("_transformer_encoder_layer_fwd")
 def _encoder_layer(inputs: Inputs, outputs: Outputs) -> Contraction:
     attention = _multi_head_attention(inputs, outputs)
@@ -140,3 +147,7 @@ def _encoder_layer(inputs: Inputs, outputs: Outputs) -> Contraction:
         activations=attention.activations + hidden_elements + elements,
         other_flops=attention.other_flops + biases + activation + norms + residuals,
     )
+
+
+# Flex attention's backward adds up the gradient of a tensor that `score_mod` indexes.
+ARITHMETIC.add("flex_lib::zeros_and_scatter", per_input(1, "vals"))

@@ -117,6 +117,7 @@ for _operators, _flops in {
     "exp": _EXPONENTIAL,
     "acos acosh asin asinh atan atanh cos cosh sin sinc sinh tan tanh": _FUNCTION,
     "exp2 expm1 log log10 log1p log2 pow rsqrt sigmoid sqrt": _FUNCTION,
+    "silu": _FUNCTION + _PRODUCT,
     "logaddexp": 2 * _EXPONENTIAL + _SUM + _FUNCTION,
     "sigmoid_backward tanh_backward": 2 * _PRODUCT + 1,
     "linalg_cross": 2 * _PRODUCT + _SUM,
@@ -139,9 +140,10 @@ def _foreach(inputs: Inputs, per_element: Callable[[Inputs], int]) -> int:
 # They treat the two parts alike, and so cost twice as much.
 _PARTWISE = names(
     """
-    sum nansum mean cumsum trace var std var_mean std_mean dist allclose renorm
+    sum nansum mean cumsum trace var std var_mean std_mean dist allclose renorm _sparse_sum _sparse_csr_sum
     linalg_vector_norm linalg__powsum norm native_norm
     index_add index_put _index_put_impl _unsafe_index_put put scatter_add embedding_dense_backward
+    _unsafe_masked_index_put_accumulate
     unfold_backward col2im reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
     replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
     c10d::allreduce _c10d_functional::all_reduce
@@ -149,7 +151,7 @@ _PARTWISE = names(
 )
 _MULTIPLES = {
     **dict.fromkeys(_PARTWISE, 2),
-    **dict.fromkeys(names("prod cumprod"), _PRODUCT),
+    **dict.fromkeys(names("prod cumprod _sparse_csr_prod"), _PRODUCT),
     **dict.fromkeys(names("_fft_c2c _fft_r2c _fft_c2r polar"), 1),  # their rules count real operations
 }
 _LOG_SUM_EXP = names("logsumexp logcumsumexp _logcumsumexp")
@@ -175,6 +177,8 @@ def complex_flops(inputs: Inputs, outputs: Outputs, real_rule: Rule) -> int | No
     if name in _SCATTERS_BY_MODE:
         multiple = _PRODUCT if inputs.get("reduce").value in ("multiply", "prod") else _SUM
     real_flops = real_rule(inputs, outputs)
-    if multiple is None or real_flops is None:
+    if not real_flops:
+        return real_flops  # it only moves numbers, or has no price even for real ones
+    if multiple is None:
         return None
     return multiple * real_flops

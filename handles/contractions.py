@@ -16,6 +16,16 @@ FACTORS = {
 }
 # The convolutions that serve every backend, and so state their stride, padding and groups alike.
 CONVOLUTIONS = ("aten::convolution", "aten::_convolution")
+# The arguments that name an activation or a sum that follows a product.
+_FUSED_STEPS = (
+    "activation",
+    "attr",
+    "unary_attr",
+    "binary_attr",
+    "post_op_name",
+    "unary_post_op",
+    "binary_post_op",
+)
 
 
 class Contraction(NamedTuple):
@@ -48,7 +58,7 @@ def epilogue_flops(inputs: Inputs, packed: Sequence[Value] = ()) -> int:
     for scale in ("scale_a", "scale_b", "scales", "scale"):
         if inputs.get(scale).numel > 0:
             flops += 1
-    for step in ("activation", "attr", "post_op_name", "unary_post_op", "binary_post_op"):
+    for step in _FUSED_STEPS:
         if inputs.get(step).value not in (None, "none"):
             flops += 1
     return flops

@@ -59,11 +59,30 @@ def _general_convolution(inputs: Inputs, outputs: Outputs) -> Contraction:
     return _convolution(inputs, outputs, transposed=inputs["transposed"].value)
 
 
-@CONTRACTIONS.register("convolution_backward convolution_backward_overrideable")
-def _convolution_backward(inputs: Inputs, outputs: Outputs) -> Contraction:
-    input, weight, gradient = inputs["input"], inputs["weight"], inputs["grad_output"]
-    forward_macs = _convolution_macs(input, weight, gradient, inputs["transposed"].value)
-    for_input, for_weight, for_bias = inputs["output_mask"].value
+@CONTRACTIONS.register(
+    """
+    mkldnn::_convolution_pointwise onednn::qconv_pointwise onednn::qconv1d_pointwise
+    onednn::qconv2d_pointwise onednn::qconv3d_pointwise
+    """
+)
+def _onednn_convolution(inputs: Inputs, outputs: Outputs) -> Contraction:
+    input, weight, output = inputs.get("X", "qx"), inputs.get("W", "qw"), outputs[0]
+    macs = _convolution_macs(input, weight, output, transposed=False)
+    return Contraction(macs, output.numel, output.numel * epilogue_flops(inputs))
+
+
+@CONTRACTIONS.register("mkldnn::_convolution_transpose_pointwise")
+def _onednn_transposed_convolution(inputs: Inputs, outputs: Outputs) -> Contraction:
+    """Each input pixel meets the whole weight, whose channels change places when it is packed."""
+    batch, _, *sides = inputs["X"].dims
+    elements = outputs[0].numel
+    return Contraction(batch * prod(sides) * inputs["W"].numel, elements, elements * epilogue_flops(inputs))
+
+
+def _convolution_backward(inputs: Inputs, outputs: Outputs, transposed: bool = False) -> Contraction:
+    input, weight, gradient = inputs.get("input", "self"), inputs["weight"], inputs["grad_output"]
+    forward_macs = _convolution_macs(input, weight, gradient, transposed)
+    for_input, for_weight, *for_bias = inputs["output_mask"].value  # one kernel has no bias
     macs = activations = 0
     if for_input:
         macs += forward_macs
@@ -71,8 +90,17 @@ def _convolution_backward(inputs: Inputs, outputs: Outputs) -> Contraction:
     if for_weight:
         macs += forward_macs
         activations += weight.numel
-    bias_flops = gradient.numel if for_bias else 0
+    bias_flops = gradient.numel if any(for_bias) else 0
     return Contraction(macs, activations, bias_flops)
+
+
+CONTRACTIONS.add("_slow_conv2d_backward mps_convolution_backward", _convolution_backward)
+CONTRACTIONS.add("mps_convolution_transpose_backward", partial(_convolution_backward, transposed=True))
+
+
+@CONTRACTIONS.register("convolution_backward convolution_backward_overrideable")
+def _general_convolution_backward(inputs: Inputs, outputs: Outputs) -> Contraction:
+    return _convolution_backward(inputs, outputs, transposed=inputs["transposed"].value)
 
 
 @CONTRACTIONS.register("conv_tbc")

@@ -89,6 +89,10 @@ def _polynomial(inputs: Inputs, outputs: Outputs) -> int | None:
     return outputs[0].numel * 2 * max(int(degree.value), 0)
 
 
+# Random numbers are free, but not what is done with them.
+ARITHMETIC.add("_fused_dropout", per_output(2))
+ARITHMETIC.add("rrelu_with_noise_functional _dirichlet_grad _standard_gamma_grad", per_output(1))
+
 # Backward of activations. ReLU's is tagged pointwise, and so costs 1.
 _add("hardtanh_backward hardshrink_backward softshrink_backward rrelu_with_noise_backward", 1)
 _add("leaky_relu_backward hardsigmoid_backward", 2)
@@ -104,6 +108,8 @@ _add("gelu_backward silu_backward mish_backward", 5)
 # These pair elements that lie apart, so they are not elementwise to those who follow dimensions.
 ARITHMETIC.add("glu", per_output(2))
 ARITHMETIC.add("glu_backward", per_input(6, "grad_output"))
+ARITHMETIC.add("glu_jvp", per_output(6))
+ARITHMETIC.add("glu_backward_jvp", per_input(15, "grad_glu"))
 ARITHMETIC.add("linalg_cross", per_input(3))
 
 

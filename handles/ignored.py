@@ -21,6 +21,7 @@ IGNORED_OPS = names(
     _nested_tensor_size _nested_tensor_strides _nested_tensor_storage_offsets _nested_get_offsets
     _nested_get_lengths _nested_get_ragged_idx _nested_get_min_seqlen _nested_get_max_seqlen
     _nested_get_jagged_dummy _nested_tensor_from_mask_left_aligned
+    _dimI _dimV _use_miopen_ctc_loss torchvision::_cuda_version
     prim::device prim::layout c10d::barrier _c10d_functional::wait_tensor
     profiler::_record_function_enter profiler::_record_function_enter_new profiler::_record_function_exit
     """
@@ -40,10 +41,46 @@ OVERWRITING = names(
     "_foreach_zero _foreach_copy"
 )
 
+# They lay weights out for a kernel, or back again.
+_PACKING = names(
+    """
+    _convert_weight_to_int4pack _convert_weight_to_int4pack_for_cpu _dyn_quant_pack_4bit_weight
+    _cslt_compress _to_sparse_semi_structured _sparse_semi_structured_tile _sparse_semi_structured_apply
+    _sparse_semi_structured_apply_dense mkldnn_reorder_conv2d_weight mkldnn_reorder_conv3d_weight
+    mkl::_mkl_reorder_linear_weight mkldnn::_reorder_linear_weight mkldnn::_reorder_convolution_weight
+    mkldnn::_reorder_convolution_transpose_weight mkldnn::_reorder_mkldnn_rnn_layer_weight
+    onednn::linear_prepack_fp16 onednn::qconv_prepack onednn::qlinear_prepack sparse::qlinear_prepack
+    torchao::da8w4_linear_prepack_cpu torchao::float8_linear_prepack_cpu
+    torchao::to_sparse_semi_structured_cutlass_sm9x_f8
+    """
+) | names(
+    """
+    conv_prepack conv1d_prepack conv2d_prepack conv3d_prepack
+    conv_transpose1d_prepack conv_transpose2d_prepack conv_transpose3d_prepack embedding_bag_prepack
+    linear_prepack linear_prepack_fp16 linear_prepack_legacy linear_prepack_fp16_legacy
+    linear_unpack linear_unpack_fp16 make_quantized_cell_params make_quantized_cell_params_dynamic
+    """,
+    namespace="quantized",
+)
+
+# They build, convert or check sparse, nested and oneDNN tensors.
+_OTHER_LAYOUTS = names(
+    """
+    sparse_coo_tensor _sparse_coo_tensor_with_dims _sparse_compressed_tensor_with_dims _spdiags
+    _to_sparse_bsr _to_sparse_bsc _convert_indices_from_coo_to_csr _convert_indices_from_csr_to_coo
+    _validate_compressed_sparse_indices _coalesced copy_sparse_to_sparse sparse_mask _sparse_mask_projection
+    _sparse_sum_backward sparse_resize sparse_resize_and_clear resize_as_sparse
+    _nested_from_padded_tensor _nested_from_padded_and_nested_example _nested_select_backward
+    _nested_sum_backward _nested_compute_contiguous_strides_offsets _mkldnn_reshape _mkldnn_transpose
+    """
+)
+
 # They create, copy, select or reorder elements: memory traffic, but no FLOPs.
 MOVEMENT = (
     SHAPE_ONLY
     | OVERWRITING
+    | _PACKING
+    | _OTHER_LAYOUTS
     | names(
         """
         zeros ones full eye arange range linspace logspace scalar_tensor tril_indices triu_indices
@@ -69,6 +106,12 @@ MOVEMENT = (
         _nested_tensor_from_tensor_list _jagged_to_padded_dense_forward _padded_dense_to_jagged_forward
         _to_dense _to_sparse _to_sparse_csr _to_sparse_csc _coalesce to_mkldnn _cudnn_rnn_flatten_weight
         int_repr _make_per_tensor_quantized_tensor _make_per_channel_quantized_tensor
+        normal_functional _philox_key_split _philox_key_fold_in _philox_normal _philox_uniform
+        _fill_mem_eff_dropout_mask from_file resize resize_as _resize_output set _copy_from_and_resize
+        narrow_copy split_copy split_with_sizes_copy unbind_copy quantized_decomposed::convert_element_type
+        lu_unpack hash_tensor quantized::cat_out
+        quantization::_FloatToBfloat16Quantized quantization::_Bfloat16QuantizedToFloat
+        fsdp::all_gather_copy_in fsdp::chunk_cat fsdp::copy fsdp::split_with_sizes_copy
         prims::convert_element_type prims::bitwise_not
         quantized::cat quantized::dropout c10d::broadcast c10d::allgather c10d::_allgather_base
         sj_spike_compress::cpu_forward sj_spike_compress::cpu_unpack

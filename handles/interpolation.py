@@ -76,7 +76,7 @@ def _grid_taps(inputs: Inputs) -> int:
     return _TAPS_BY_GRID_MODE[inputs["interpolation_mode"].value] ** rank
 
 
-@ARITHMETIC.register("grid_sampler_2d grid_sampler_3d")
+@ARITHMETIC.register("grid_sampler_2d grid_sampler_3d _grid_sampler_2d_cpu_fallback")
 def _grid_sample(inputs: Inputs, outputs: Outputs) -> int:
     return _interpolate(inputs, outputs, _grid_taps(inputs))
 
@@ -85,6 +85,19 @@ def _grid_sample(inputs: Inputs, outputs: Outputs) -> int:
 def _grid_sample_backward(inputs: Inputs, outputs: Outputs) -> int:
     gradients = inputs["output_mask"].value.count(True)  # of the input and of the grid
     return gradients * _interpolate_backward(inputs, outputs, _grid_taps(inputs))
+
+
+# These two always make both gradients.
+
+
+@ARITHMETIC.register("_grid_sampler_2d_cpu_fallback_backward")
+def _fallback_grid_sample_backward(inputs: Inputs, outputs: Outputs) -> int:
+    return 2 * _interpolate_backward(inputs, outputs, _grid_taps(inputs))
+
+
+@ARITHMETIC.register("cudnn_grid_sampler_backward")
+def _bilinear_grid_sample_backward(inputs: Inputs, outputs: Outputs) -> int:
+    return 2 * _interpolate_backward(inputs, outputs, _LINEAR**2)
 
 
 ARITHMETIC.add("cudnn_grid_sampler", partial(_interpolate, taps=_LINEAR**2))
@@ -97,10 +110,28 @@ def _affine_grid(inputs: Inputs, outputs: Outputs) -> int:
     return outputs[0].numel * 2 * columns
 
 
-@ARITHMETIC.register("torchvision::roi_align torchvision::ps_roi_align")
-def _roi_align(inputs: Inputs, outputs: Outputs) -> int | None:
-    """Each output element is the mean of a square of bilinear samples."""
+@ARITHMETIC.register("cudnn_affine_grid_generator_backward")
+def _affine_grid_backward(inputs: Inputs, outputs: Outputs) -> int:
+    theta_columns = outputs[0].dims[-1]
+    return inputs["grad"].numel * 2 * theta_columns
+
+
+def _roi_align_flops(inputs: Inputs, bins: Value) -> int | None:
+    """Each bin is the mean of a square of bilinear samples."""
     samples_a_side = inputs["sampling_ratio"].value
     if samples_a_side <= 0:
         return None  # the boxes' sizes decide
-    return outputs[0].numel * samples_a_side**2 * 2 * _LINEAR**2
+    return bins.numel * samples_a_side**2 * 2 * _LINEAR**2
+
+
+@ARITHMETIC.register("roi_align ps_roi_align qroi_align", "torchvision")
+def _roi_align(inputs: Inputs, outputs: Outputs) -> int | None:
+    return _roi_align_flops(inputs, outputs[0])
+
+
+@ARITHMETIC.register("_roi_align_backward _ps_roi_align_backward", "torchvision")
+def _roi_align_backward(inputs: Inputs, outputs: Outputs) -> int | None:
+    return _roi_align_flops(inputs, inputs["grad"])
+
+
+ARITHMETIC.add("torchvision::_roi_pool_backward", per_input(1))  # each gradient goes to its bin's maximum

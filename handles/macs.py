@@ -13,11 +13,10 @@ from jitcount.handles.registry import Metric, Outputs, Rule, names, zero
 # They contract nothing, though their FLOPs depend on data and so have no rule.
 _NO_CONTRACTION = names(
     """
-    _ctc_loss _ctc_loss_backward _cudnn_ctc_loss histogram segment_reduce
+    _ctc_loss _ctc_loss_backward _cudnn_ctc_loss miopen_ctc_loss _nested_tensor_softmax_with_shape
     multilabel_margin_loss_forward multilabel_margin_loss_backward
-    torchvision::nms torchvision::roi_pool torchvision::ps_roi_pool
-    torchvision::_roi_align_backward torchvision::_ps_roi_align_backward
-    torchvision::_roi_pool_backward torchvision::_ps_roi_pool_backward
+    torchvision::nms torchvision::qnms torchvision::box_iou_rotated
+    torchvision::roi_pool torchvision::ps_roi_pool torchvision::_ps_roi_pool_backward
     """
 )
 

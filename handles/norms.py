@@ -33,7 +33,7 @@ def _norm(inputs: Inputs, outputs: Outputs) -> int:
 
 ARITHMETIC.add(
     """
-    native_layer_norm native_group_norm _batch_norm_with_update
+    native_layer_norm native_group_norm _batch_norm_with_update _batch_norm_with_update_functional
     quantized::layer_norm quantized::group_norm quantized::instance_norm
     """,
     _norm,
@@ -48,6 +48,7 @@ ARITHMETIC.add(
     """
     _batch_norm_no_update _native_batch_norm_legit_no_training quantized_batch_norm batch_norm_elemt
     quantized::batch_norm quantized::batch_norm1d quantized::batch_norm2d quantized::batch_norm3d
+    onednn::qbatch_norm2d
     """,
     _norm_with_given_statistics,
 )

@@ -9,11 +9,13 @@ from jitcount.handles.arithmetic import ARITHMETIC, per_input
 from jitcount.handles.registry import Outputs
 
 # FLOPs a parameter.
-_DECAY_IN_GRADIENT = 2  # gradient + decay * parameter
-_DECOUPLED_DECAY = 1  # parameter * (1 - rate * decay)
+DECAY_IN_GRADIENT = 2  # gradient + decay * parameter
+DECOUPLED_DECAY = 1  # parameter * (1 - rate * decay)
+ADAM = 3 + 4 + 3 + 3  # the first moment, the second, the denominator, and the update
+ADAGRAD = 2 + 2 + 3  # the sum of squares, the denominator, and the update
 
 
-def _step_flops(inputs: Inputs, per_parameter: int, decay: int = _DECAY_IN_GRADIENT) -> int:
+def _step_flops(inputs: Inputs, per_parameter: int, decay: int = DECAY_IN_GRADIENT) -> int:
     """The FLOPs of a step: an optimizer's own, and those of the options that all of them have."""
     if inputs["weight_decay"].value != 0:
         per_parameter += decay
@@ -36,21 +38,19 @@ def _sgd(inputs: Inputs, outputs: Outputs) -> int:
 
 
 def _adam(inputs: Inputs, outputs: Outputs, decay: int) -> int:
-    first_moment, second_moment, denominator, update = 3, 4, 3, 3
-    per_parameter = first_moment + second_moment + denominator + update
+    per_parameter = ADAM
     if inputs["amsgrad"].value:
         per_parameter += 1
     return _step_flops(inputs, per_parameter, decay)
 
 
-ARITHMETIC.add("_fused_adam", partial(_adam, decay=_DECAY_IN_GRADIENT))
-ARITHMETIC.add("_fused_adamw", partial(_adam, decay=_DECOUPLED_DECAY))
+ARITHMETIC.add("_fused_adam", partial(_adam, decay=DECAY_IN_GRADIENT))
+ARITHMETIC.add("_fused_adamw", partial(_adam, decay=DECOUPLED_DECAY))
 
 
 @ARITHMETIC.register("_fused_adagrad")
 def _adagrad(inputs: Inputs, outputs: Outputs) -> int:
-    sum_of_squares, denominator, update = 2, 2, 3
-    return _step_flops(inputs, sum_of_squares + denominator + update)
+    return _step_flops(inputs, ADAGRAD)
 
 
 ARITHMETIC.add("_amp_foreach_non_finite_check_and_unscale", per_input(2))

@@ -75,7 +75,10 @@ def _adaptive_pool(inputs: Inputs, outputs: Outputs) -> int:
 
 
 @ARITHMETIC.register(
-    "_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward adaptive_avg_pool3d_backward"
+    """
+    _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward adaptive_avg_pool3d_backward
+    mkldnn_adaptive_avg_pool2d_backward
+    """
 )
 def _adaptive_average_pool_backward(inputs: Inputs, outputs: Outputs) -> int:
     return _adaptive_window_elements(inputs["self"], inputs["grad_output"])
@@ -89,6 +92,7 @@ ARITHMETIC.add(
     fractional_max_pool2d_backward fractional_max_pool3d_backward
     reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
     replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
+    max_pool2d_backward mkldnn_max_pool2d_backward mkldnn_max_pool3d_backward
     unfold_backward col2im
     """,
     per_input(1),

@@ -1,4 +1,4 @@
-"""Matrix products, linear layers and pairwise distances."""
+"""Matrix products and linear layers."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _product_macs(left: Value, right: Value, output: Value) -> int:
     return output.numel * _inner_size(left)
 
 
-@CONTRACTIONS.register("mm bmm mv dot vdot matmul _int_mm _scaled_mm _scaled_mm_v2 quantized::matmul")
+@CONTRACTIONS.register("mm bmm mv dot vdot matmul hspmm _int_mm _scaled_mm _scaled_mm_v2 quantized::matmul")
 def _product(inputs: Inputs, outputs: Outputs) -> Contraction | None:
     left, right, output = inputs[0], inputs[1], outputs[0]
     if left.stored is not None and right.stored is not None:
@@ -61,6 +61,14 @@ def _grouped_product(inputs: Inputs, outputs: Outputs) -> Contraction:
     return Contraction(macs, output.numel, output.numel * epilogue_flops(inputs))
 
 
+@CONTRACTIONS.register("transformers::grouped_mm_fallback_backward")
+def _grouped_product_backward(inputs: Inputs, outputs: Outputs) -> Contraction:
+    """It always makes both gradients."""
+    input, weight = inputs["input"], inputs["weight"]
+    forward_macs = input.numel * weight.dims[-1]
+    return Contraction(2 * forward_macs, input.numel + weight.numel)
+
+
 # beta * self + alpha * product
 
 
@@ -86,7 +94,7 @@ def _added_product(inputs: Inputs, outputs: Outputs, fused_steps: int = 0) -> Co
     return _with_addition(inputs, _product_macs(left, right, output), output.numel, fused_steps)
 
 
-CONTRACTIONS.add("addmm baddbmm addmv _sparse_addmm", _added_product)
+CONTRACTIONS.add("addmm baddbmm addmv _sparse_addmm sspaddmm sparse_sampled_addmm", _added_product)
 CONTRACTIONS.add("_addmm_activation", partial(_added_product, fused_steps=1))
 
 
@@ -158,10 +166,60 @@ CONTRACTIONS.add(
     """
     linear_relu linear_leaky_relu linear_tanh linear_relu_dynamic linear_relu_dynamic_fp16
     linear_with_input_q_dq_qweight_dq_relu_output_fp32
+    onednn::linear_relu_dynamic_fp16
     """,
     partial(_linear, fused_steps=1),
     namespace="quantized",
 )
+
+
+# Backward kernels, for the backends and layouts that do not run a product for each gradient.
+
+
+def _linear_gradients(
+    gradient: Value, in_features: int, for_input: bool, for_weight: bool, for_bias: bool
+) -> Contraction:
+    out_features = gradient.dims[-1]
+    rows = gradient.numel // max(out_features, 1)
+    macs = activations = 0
+    if for_input:
+        macs += gradient.numel * in_features
+        activations += rows * in_features
+    if for_weight:
+        macs += gradient.numel * in_features
+        activations += out_features * in_features
+    return Contraction(macs, activations, gradient.numel if for_bias else 0)
+
+
+@CONTRACTIONS.register("linear_backward mkldnn_linear_backward")
+def _linear_backward(inputs: Inputs, outputs: Outputs) -> Contraction:
+    return _linear_gradients(inputs["grad_output"], inputs["weight"].dims[-1], *inputs["output_mask"].value)
+
+
+@CONTRACTIONS.register("mkldnn_linear_backward_input")
+def _linear_input_gradient(inputs: Inputs, outputs: Outputs) -> Contraction:
+    gradient, in_features = inputs["grad_output"], inputs["weight"].dims[-1]
+    return _linear_gradients(gradient, in_features, for_input=True, for_weight=False, for_bias=False)
+
+
+@CONTRACTIONS.register("mkldnn_linear_backward_weights")
+def _linear_weight_gradients(inputs: Inputs, outputs: Outputs) -> Contraction:
+    gradient, in_features = inputs["grad_output"], inputs["weight"].dims[-1]
+    has_bias = inputs["bias_defined"].value
+    return _linear_gradients(gradient, in_features, for_input=False, for_weight=True, for_bias=has_bias)
+
+
+@CONTRACTIONS.register("matmul_backward")
+def _product_backward(inputs: Inputs, outputs: Outputs) -> Contraction | None:
+    left, right = inputs["self"], inputs["other"]
+    if left.stored is not None and right.stored is not None:
+        return None  # which stored elements meet is data
+    wanted = [factor for factor, is_wanted in zip((left, right), inputs["mask"].value) if is_wanted]
+    forward_macs = _product_macs(left, right, inputs["grad"])
+    return Contraction(len(wanted) * forward_macs, sum(factor.numel for factor in wanted))
+
+
+# Products of three
 
 
 def _with_unit_dims(tensor: Value, positions: Sequence[int]) -> list[int]:
@@ -187,23 +245,3 @@ def _trilinear(inputs: Inputs, outputs: Outputs) -> Contraction:
     partial_result = [1 if dim in summed_early else size for dim, size in enumerate(first_product)]
     second_product = _broadcast(partial_result, third)
     return Contraction(prod(first_product) + prod(second_product), outputs[0].numel)
-
-
-# Distances
-
-
-@CONTRACTIONS.register("_euclidean_dist")
-def _distances_by_product(inputs: Inputs, outputs: Outputs) -> Contraction:
-    """One matrix product, of points that are widened by their squared norms and by ones."""
-    left, right, distances = inputs[0], inputs[1], outputs[0].numel
-    width = left.dims[-1]
-    norms = 2 * (left.numel + right.numel)
-    clamps_and_roots = 2 * distances
-    return Contraction(distances * (width + 2), distances, norms + clamps_and_roots)
-
-
-@CONTRACTIONS.register("_cdist_forward")
-def _distances_by_difference(inputs: Inputs, outputs: Outputs) -> Contraction:
-    """No product: a difference, a power and a sum for each coordinate, and then a root."""
-    width, distances = inputs[0].dims[-1], outputs[0].numel
-    return Contraction(macs=0, activations=0, other_flops=distances * (3 * width + 1))

@@ -86,6 +86,12 @@ def _mps_stack(inputs: Inputs, outputs: Outputs) -> Contraction | None:
     return _layers_of_unstated_size(inputs[0], inputs["params"].items, _LSTM)
 
 
+@CONTRACTIONS.register("lstm_mps_backward")
+def _mps_stack_backward(inputs: Inputs, outputs: Outputs) -> Contraction | None:
+    forward = _layers_of_unstated_size(inputs["input"], inputs["params"].items, _LSTM)
+    return None if forward is None else backward_of(forward, outputs)
+
+
 def _quantized_stack(inputs: Inputs, outputs: Outputs, cell: _Cell) -> Contraction | None:
     parameters: list[Value] = []
     for packed in inputs["params"].items:

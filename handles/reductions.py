@@ -6,7 +6,7 @@ from functools import partial
 
 from jitcount.graph import Inputs
 from jitcount.handles.arithmetic import ARITHMETIC, SOFTMAX, SOFTMAX_BACKWARD, is_integral, per_input
-from jitcount.handles.registry import Outputs
+from jitcount.handles.registry import Outputs, given
 
 
 def reduction_flops(inputs: Inputs, outputs: Outputs, flops: int = 1) -> int:
@@ -26,6 +26,22 @@ ARITHMETIC.add(
 )
 
 
+ARITHMETIC.add("histogram _histogramdd_from_bin_cts _histogramdd_from_bin_tensors", reduction_flops)
+
+
+@ARITHMETIC.register("_histogramdd_bin_edges")
+def _bin_edges(inputs: Inputs, outputs: Outputs) -> int:
+    """Without a range, it looks for the least and the greatest."""
+    return 0 if inputs["range"].value else 2 * inputs[0].numel
+
+
+@ARITHMETIC.register("segment_reduce _segment_reduce_backward")
+def _segments(inputs: Inputs, outputs: Outputs) -> int | None:
+    if not given(inputs["lengths"]):
+        return None  # lengths must cover every element, but offsets need not
+    return inputs["data"].numel
+
+
 @ARITHMETIC.register("trace")
 def _trace(inputs: Inputs, outputs: Outputs) -> int:
     """It sums the diagonal alone."""
@@ -33,6 +49,7 @@ def _trace(inputs: Inputs, outputs: Outputs) -> int:
     return 0 if is_integral(matrix) else min(matrix.dims)
 
 
+ARITHMETIC.add("softmax log_softmax", per_input(SOFTMAX))  # kernels only with `out=`
 ARITHMETIC.add("_softmax _log_softmax _safe_softmax _masked_softmax quantized::softmax", per_input(SOFTMAX))
 ARITHMETIC.add(
     "_softmax_backward_data _log_softmax_backward_data _masked_softmax_backward", per_input(SOFTMAX_BACKWARD)

@@ -15,8 +15,10 @@ from tests.prices import (
     norms,
     parts,
     products,
+    quantization,
     recurrent,
     reductions,
+    sparse,
     windows,
 )
 
@@ -31,8 +33,10 @@ TOPICS = (
     norms,
     parts,
     products,
+    quantization,
     recurrent,
     reductions,
+    sparse,
     windows,
 )
 CASES = [case for topic in TOPICS for case in topic.CASES]

@@ -1,10 +1,13 @@
 """Fused attention, and the fast paths of MultiheadAttention and TransformerEncoderLayer."""
 
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 from torch import nn, rand
+from torch.nn.attention import flex_attention
 
-from tests.prices.case import backward, built, call, contraction, during, meta, unsupported
+from tests.prices.case import backward, built, call, contraction, during, indices, meta, plain, unsupported
 
 BATCH, HEADS, QUERIES, KEYS, WIDTH, NARROW = 3, 2, 5, 7, 16, 8
 SCORES = BATCH * HEADS * QUERIES * KEYS
@@ -22,9 +25,9 @@ def backward_case(kernel, value_width=WIDTH, masked=False):
 
 
 def flex(*operands):
-    from torch.nn.attention.flex_attention import flex_attention
-
-    flex_attention(*operands)
+    # torch refuses gradients on the CPU for want of a compiled kernel. The eager one runs anywhere.
+    with mock.patch.object(flex_attention, "_validate_device", lambda *_: None):
+        return flex_attention.flex_attention(*operands)
 
 
 REAL = [rand(BATCH, HEADS, tokens, WIDTH) for tokens in (QUERIES, KEYS, KEYS)]
@@ -42,6 +45,7 @@ CASES = [
         masked=True,
     ),
     forward_case(during("higher_order::flex_attention", lambda: flex(*REAL))),
+    forward_case(built("torchao::qscaled_dot_product", [], query=REAL[0], key=REAL[1], value=REAL[2])),
 ]
 
 QUERY, KEY = meta(BATCH, HEADS, QUERIES, WIDTH), meta(BATCH, HEADS, KEYS, WIDTH)
@@ -170,13 +174,10 @@ CASES += [
     ),
 ]
 
-FLEX_BACKWARD = (
-    "higher_order::flex_attention_backward(Tensor query, Tensor key, Tensor value, Tensor out, "
-    "Tensor logsumexp, Tensor grad_out, Tensor grad_logsumexp) -> (Tensor, Tensor, Tensor)"
-)
 CASES.append(
     backward_case(
-        built("higher_order::flex_attention_backward", NARROWER, schema=FLEX_BACKWARD, **BY_NAME), NARROW
+        backward("higher_order::flex_attention_backward", flex, *REAL[:2], rand(BATCH, HEADS, KEYS, NARROW)),
+        NARROW,
     )
 )
 
@@ -262,4 +263,12 @@ CASES += [
     contraction(encoder(DENSE_INPUT), *encoder_size(BATCH * TOKENS, 6)),
     contraction(encoder(DENSE_INPUT, src_key_padding_mask=PADDING), *encoder_size(BATCH * TOKENS, 7)),
     contraction(encoder(RAGGED_INPUT), *encoder_size(TOKENS + 2 + 4, 6)),
+]
+
+PROJECTED = rand(BATCH, TOKENS, 3 * MODEL)
+CASES += [
+    plain(
+        call("_transform_bias_rescale_qkv", PROJECTED, rand(3 * MODEL), HEADS), (3 + 1) * DENSE_INPUT.numel()
+    ),
+    plain(call("flex_lib::zeros_and_scatter", [HEADS], [indices(QUERIES, KEYS)], REAL_MASK), QUERIES * KEYS),
 ]

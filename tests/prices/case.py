@@ -1,11 +1,19 @@
 """A case, and the three ways to get the call that it prices: `call`, `during` and `built`."""
 
 import importlib
+import sys
 from collections.abc import Callable
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import pytest
 import torch
+
+# Importing these defines operators.
+import torch._dynamo._trace_wrapped_higher_order_op
+import torch.ao.quantization.fx._decomposed
+import torch.distributed.fsdp
+import torch.nn.modules.linear_cross_entropy
 
 import jitcount
 from jitcount.graph import Call, Inputs, Schema
@@ -15,7 +23,12 @@ from jitcount.values import Value
 UNSUPPORTED = None  # as an expected value: the call must be reported as not counted
 
 # The module that defines the operators of each namespace that is not torch's.
-LIBRARIES = {"torchvision": "torchvision", "transformers": "transformers.integrations.moe"}
+LIBRARIES = {
+    "bitsandbytes": "bitsandbytes",
+    "torchao": "torchao.quantization",
+    "torchvision": "torchvision",
+    "transformers": "transformers.integrations.moe",
+}
 
 
 class Kernel(NamedTuple):
@@ -79,13 +92,20 @@ def operator(name):
     return found
 
 
+def import_library_of(name):
+    if library := LIBRARIES.get(name.partition("::")[0]):
+        with pytest.MonkeyPatch.context() as patch:
+            if library == "bitsandbytes":
+                patch.setitem(sys.modules, "kernels", None)  # or importing it would fetch code from the Hub
+            importlib.import_module(library)
+
+
 def during(name, function, how="real"):
     """The one call of this kernel among all that `function()` runs."""
     name = full_name(name).partition(".")[0]
 
     def price(metrics):
-        if library := LIBRARIES.get(name.partition("::")[0]):
-            importlib.import_module(library)
+        import_library_of(name)
         with jitcount.record() as run:
             function()
         counts = {}
@@ -126,6 +146,7 @@ def built(name, results, /, schema=None, **arguments):
 
     def price(metrics):
         if schema is None:
+            import_library_of(name)
             packet = operator(name)
             source = getattr(packet, "default", packet)._schema
         else:

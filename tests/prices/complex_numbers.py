@@ -73,6 +73,7 @@ for name, arguments, options, flops in [
     ("scatter_add", (Z, 0, indices(ROWS, INNER), Z), {}, SUM),
     ("scatter", (Z, 0, indices(ROWS, INNER), Z), {"reduce": "multiply"}, PRODUCT),
     ("scatter", (Z, 0, indices(ROWS, INNER), Z), {}, 0),
+    ("index_fill", (Z, 0, indices(1), 1.0), {}, 0),
     ("clone", (Z,), {}, 0),
 ]:
     CASES.append(plain(call(name, *arguments, **options), flops * N))
@@ -85,6 +86,7 @@ for names, flops in {
     "exp": 3 + 2,
     "sgn": SQUARED_MAGNITUDE + 1 + 2,
     "prod": PRODUCT,
+    "silu": 6 + PRODUCT,
     "acos acosh asin asinh atan atanh cos cosh sin sinc sinh tan tanh": 6,
     "exp2 expm1 log log10 log1p log2 rsqrt sigmoid sqrt": 6,
 }.items():

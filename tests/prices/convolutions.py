@@ -227,3 +227,41 @@ CASES += [
         2 * (7 * SAMPLES + OUT),
     ),
 ]
+
+
+def gradients(layer, name, mask):
+    kernel = built(
+        name, [], grad_output=layer.output, self=layer.input, weight=layer.weight, output_mask=mask
+    )
+    bias_flops = layer.output.numel() if len(mask) == 3 else 0
+    return contraction(kernel, 2 * layer.macs, layer.input.numel() + layer.weight.numel(), bias_flops)
+
+
+def pointwise(layer, name, *options):
+    """oneDNN's convolution with a bias and a ReLU."""
+    tail = (layer.ones, layer.ones, layer.groups, "relu", [], "")
+    return layer.case(call(name, layer.input, layer.weight, layer.bias, *options, *tail), 2)
+
+
+CASES += [
+    gradients(PLAIN, "_slow_conv2d_backward.output_mask", [True] * 3),
+    gradients(GROUPED, "mps_convolution_backward", [True] * 3),
+    gradients(TRANSPOSED, "mps_convolution_transpose_backward", [True] * 2),
+    pointwise(GROUPED, "mkldnn::_convolution_pointwise", GROUPED.zeros),
+    pointwise(TRANSPOSED, "mkldnn::_convolution_transpose_pointwise", TRANSPOSED.zeros, TRANSPOSED.zeros),
+    PLAIN.case(
+        built(
+            "mkldnn::_convolution_pointwise.binary",
+            [PLAIN.output],
+            X=PLAIN.input,
+            W=PLAIN.weight,
+            binary_attr="add",
+            unary_attr="relu",
+        ),
+        2,
+    ),
+]
+for name, rank in {"qconv": 2, "qconv1d": 1, "qconv2d": 2, "qconv3d": 3}.items():
+    layer = Layer(rank, groups=GROUPS)
+    operands = {"qx": layer.input, "qw": layer.weight, "bias": layer.bias, "attr": "none"}
+    CASES.append(layer.case(built(f"onednn::{name}_pointwise", [layer.output], **operands), 1))

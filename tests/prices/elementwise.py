@@ -4,7 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import rand
 
-from tests.prices.case import UNSUPPORTED, Case, backward, call, during, indices, meta, plain, quantized
+from tests.prices.case import (
+    UNSUPPORTED,
+    Case,
+    backward,
+    built,
+    call,
+    during,
+    indices,
+    meta,
+    plain,
+    quantized,
+)
 
 ROWS, COLUMNS = 3, 14
 N = ROWS * COLUMNS
@@ -198,3 +209,13 @@ for polynomial in [
     *"hermite_polynomial_h hermite_polynomial_he laguerre_polynomial_l legendre_polynomial_p".split(),
 ]:
     CASES.append(plain(call(f"special_{polynomial}.n_scalar", POINTS, DEGREE), 2 * DEGREE * POINTS.numel()))
+
+HALF = X[:, : COLUMNS // 2]
+CASES += [
+    plain(built("_fused_dropout", [X], self=X), 2 * N),
+    plain(call("rrelu_with_noise_functional", X, X), N),
+    plain(call("_standard_gamma_grad", X, X), N),
+    plain(call("_dirichlet_grad", X, X, X + 1), N),
+    plain(call("glu_jvp", HALF, X, X, 1), 6 * HALF.numel()),
+    plain(call("glu_backward_jvp", X, HALF, X, HALF, X, 1), 15 * HALF.numel()),
+]

@@ -97,3 +97,7 @@ for suffix, input in {"": Q, "1d": Q, "2d": Q[..., None], "3d": Q[..., None, Non
         plain(call(f"quantized::batch_norm{suffix}", *arguments), 2 * N),
         plain(call(f"quantized::batch_norm{suffix}_relu", *arguments), 3 * N),
     ]
+
+CASES.append(
+    plain(call("_batch_norm_with_update_functional", X, *AFFINE, *RUNNING, *MOMENTUM_AND_EPS), 7 * N)
+)

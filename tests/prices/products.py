@@ -5,12 +5,15 @@ from torch import rand
 
 from tests.prices.case import (
     Case,
+    backward,
     built,
     call,
     contraction,
     during,
+    indices,
     meta,
     operator,
+    plain,
     quantized,
     quantized_engine,
     unsupported,
@@ -150,6 +153,16 @@ CASES += [
             torch.tensor([5, 20, M]).int(),
         )
     ),
+    contraction(
+        backward(
+            "transformers::grouped_mm_fallback_backward",
+            lambda *factors: torch.ops.transformers.grouped_mm_fallback(*factors, torch.tensor([5, 20, M])),
+            rand(M, K),
+            rand(GROUPS, K, N),
+        ),
+        2 * M * K * N,
+        M * K + GROUPS * K * N,
+    ),
 ]
 
 # Two values lie in each element, along the inner dimension.
@@ -273,4 +286,63 @@ CASES += [
         2,
     ),
     linear(call("onednn::linear_dynamic_fp16", meta(ROWS, INNER), meta(INNER, COLUMNS), meta(COLUMNS)), 1),
+]
+
+GRADIENT, LINEAR_MASK = rand(ROWS, COLUMNS), [True, True, True]
+ONEDNN = {"grad_output": GRADIENT.to_mkldnn(), "weight": WEIGHT}
+TOKENS, PAIRS = sum(LENGTHS), COLUMNS * (COLUMNS - 1) // 2
+RAGGED_GRADIENT = torch.nested.nested_tensor([rand(length, COLUMNS) for length in LENGTHS])
+CASES += [
+    linear(built("onednn::linear_relu_dynamic_fp16", [GRADIENT], x=LEFT, bias=BIAS), 2),
+    contraction(
+        call("linear_backward", RAGGED, RAGGED_GRADIENT, WEIGHT, LINEAR_MASK),
+        2 * TOKENS * INNER * COLUMNS,
+        TOKENS * INNER + WEIGHT.numel(),
+        TOKENS * COLUMNS,
+    ),
+    contraction(
+        call("mkldnn_linear_backward", LEFT.to_mkldnn(), **ONEDNN, output_mask=LINEAR_MASK),
+        2 * MACS,
+        LEFT.numel() + WEIGHT.numel(),
+        OUT,
+    ),
+    contraction(call("mkldnn_linear_backward_input", LEFT.shape, **ONEDNN), MACS, LEFT.numel()),
+    contraction(
+        call("mkldnn_linear_backward_weights", input=LEFT.to_mkldnn(), **ONEDNN, bias_defined=True),
+        MACS,
+        WEIGHT.numel(),
+        OUT,
+    ),
+    contraction(
+        built("matmul_backward", [], grad=GRADIENT, self=LEFT, other=RIGHT, mask=[False, True]),
+        MACS,
+        RIGHT.numel(),
+    ),
+    plain(call("_pdist_forward", WEIGHT), PAIRS * (3 * INNER + 1)),
+    plain(backward("_pdist_backward", torch.pdist, WEIGHT), PAIRS * 5 * INNER),
+    plain(backward("_cdist_backward", lambda left: torch.cdist(left, WEIGHT, 3.0), LEFT), OUT * 4 * INNER),
+]
+
+
+def linear_loss(target, *, bias=None, trained=False, reduction="mean"):
+    operands = [
+        None if each is None else each.clone().requires_grad_(trained) for each in (LEFT, WEIGHT, bias)
+    ]
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=2)
+    return lambda: torch.nn.functional.linear_cross_entropy(
+        *operands[:2], target, linear_bias=operands[2], reduction=reduction, options=options
+    )
+
+
+LOSS, CLASSES = "torch_nn::_linear_cross_entropy_batch_chunked", indices(ROWS)
+CASES += [
+    linear(during(LOSS, linear_loss(CLASSES)), 5),
+    linear(during(f"{LOSS}_no_reduction", linear_loss(CLASSES, bias=BIAS, reduction="none")), 5 + 1),
+    linear(built(LOSS, [], input=LEFT, linear_weight=WEIGHT, target=GRADIENT), 5 + 2),
+    contraction(
+        during(LOSS, linear_loss(CLASSES, bias=BIAS, trained=True)),
+        3 * MACS,
+        OUT + LEFT.numel() + WEIGHT.numel(),
+        (5 + 1 + 1) * OUT,
+    ),
 ]

@@ -133,3 +133,10 @@ CASES += [
         built("_thnn_fused_gru_cell_backward", [GRU_GATES, GRU_GATES, STATE], grad_hy=STATE), 2 * 10 * UNITS
     ),
 ]
+
+CASES.append(
+    contraction(
+        built("lstm_mps_backward", [SEQUENCE], input=SEQUENCE, params=parameters(nn.LSTM, 3, 2)),
+        *backward_size(size(LSTM, 3, 2)),
+    )
+)

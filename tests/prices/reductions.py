@@ -179,5 +179,30 @@ CASES += [
     plain(call("_fft_r2c", X, [1], 0, True), round(ROWS * 2.5 * COLUMNS * log2(COLUMNS))),
     plain(call("_fft_c2r", torch.fft.rfft(X), [1], 0, COLUMNS), round(ROWS * 2.5 * COLUMNS * log2(COLUMNS))),
     # Its FLOPs depend on data, but it is known to contract nothing.
-    Case(call("histogram", X, 3), macs=0, flops=UNSUPPORTED),
+    Case(call("multilabel_margin_loss_forward", X, WHOLE, 1), macs=0, flops=UNSUPPORTED),
+]
+
+LENGTHS, EDGES = torch.tensor([2, ROWS - 2]), [torch.tensor([0.0, 1.0])] * COLUMNS
+CASES += [
+    plain(call("histogram", X, 3), N),
+    plain(call("_histogramdd_from_bin_cts", X, [1] * COLUMNS), N),
+    plain(call("_histogramdd_from_bin_tensors", X, EDGES), N),
+    plain(call("_histogramdd_bin_edges", X, [1] * COLUMNS), 2 * N),
+    plain(call("_histogramdd_bin_edges", X, [1] * COLUMNS, range=[0.0, 1.0] * COLUMNS), 0),
+    plain(call("segment_reduce", X, "sum", lengths=LENGTHS), N),
+    plain(
+        backward("_segment_reduce_backward", lambda x: torch.segment_reduce(x, "sum", lengths=LENGTHS), X), N
+    ),
+    Case(call("segment_reduce", X, "sum", offsets=torch.tensor([0, 2])), macs=0, flops=UNSUPPORTED),
+    plain(call("softmax.int_out", X, 1, out=X.clone()), 5 * N),
+    plain(call("log_softmax.int_out", X, 1, out=X.clone()), 5 * N),
+    plain(call("_unsafe_masked_index_put_accumulate", X, SLICES > 0.5, [PICKS], SLICES), PICKED * COLUMNS),
+    plain(
+        backward(
+            "_embedding_bag_per_sample_weights_backward",
+            lambda weights: torch.embedding_bag(TABLE, LOOKED_UP, OFFSETS, per_sample_weights=weights)[0],
+            rand(LOOKUPS),
+        ),
+        2 * FETCHED,
+    ),
 ]

@@ -15,7 +15,7 @@ import torch.nn.attention.flex_attention
 from jitcount import handles
 from jitcount.handles.registry import RuleTable, family
 from tests.prices import CASES, neurons
-from tests.prices.case import LIBRARIES, UNSUPPORTED
+from tests.prices.case import LIBRARIES, UNSUPPORTED, import_library_of
 
 MODULES = [f"jitcount.handles.{module.name}" for module in pkgutil.iter_modules(handles.__path__)]
 
@@ -88,7 +88,7 @@ def test_names_of_torch_exist():
 @pytest.mark.peers
 @pytest.mark.parametrize("namespace", LIBRARIES)
 def test_names_of_other_libraries_exist(namespace):
-    importlib.import_module(LIBRARIES[namespace])
+    import_library_of(namespace)
     names = [name for name in listed_names() if namespace_of(name) == namespace]
     assert names and [name for name in names if not exists(name)] == []
 

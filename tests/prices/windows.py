@@ -188,3 +188,49 @@ CASES += [
     ),
     Case(call("torchvision::roi_align", IMAGE, REGIONS, 1.0, *BINS, 0, False), macs=0, flops=UNSUPPORTED),
 ]
+
+BINNED, PLACES = rand(BOXES, CHANNELS, *BINS), indices(BOXES, CHANNELS, *BINS).int()
+CASES += [
+    plain(
+        backward(
+            "torchvision::_roi_align_backward",
+            lambda input: torch.ops.torchvision.roi_align(input, REGIONS, 1.0, *BINS, SAMPLES_A_SIDE, False),
+            IMAGE,
+        ),
+        BINNED.numel() * PER_BIN,
+    ),
+    plain(
+        backward(
+            "torchvision::_ps_roi_align_backward",
+            lambda input: torch.ops.torchvision.ps_roi_align(input, REGIONS, 1.0, *BINS, SAMPLES_A_SIDE)[0],
+            IMAGE,
+        ),
+        BOXES * CHANNELS * PER_BIN,
+    ),
+    plain(
+        call("torchvision::_roi_pool_backward", BINNED, REGIONS, PLACES, 1.0, *BINS, *IMAGE.shape),
+        BINNED.numel(),
+    ),
+    plain(
+        built("torchvision::qroi_align", [BINNED], sampling_ratio=SAMPLES_A_SIDE), BINNED.numel() * PER_BIN
+    ),
+]
+
+BILINEAR, SAMPLES = 0, RESIZED.numel()
+CASES += [
+    plain(call("_grid_sampler_2d_cpu_fallback", IMAGE, GRID, BILINEAR, 0, False), SAMPLES * (2 * 4 - 1)),
+    plain(
+        call("_grid_sampler_2d_cpu_fallback_backward", RESIZED, IMAGE, GRID, BILINEAR, 0, False),
+        2 * SAMPLES * 2 * 4,
+    ),
+    plain(built("cudnn_grid_sampler_backward", [IMAGE, GRID], grad_output=RESIZED), 2 * SAMPLES * 2 * 4),
+    plain(
+        built("cudnn_affine_grid_generator_backward", [meta(BATCH, 2, 3)], grad=GRID), GRID.numel() * 2 * 3
+    ),
+    plain(
+        built("mkldnn_adaptive_avg_pool2d_backward", [IMAGE], grad_output=image([1, 3]), self=IMAGE),
+        IMAGE.numel(),
+    ),
+]
+for name in ("max_pool2d_backward", "mkldnn_max_pool2d_backward", "mkldnn_max_pool3d_backward"):
+    CASES.append(plain(built(name, [IMAGE], grad_output=RESIZED), RESIZED.numel()))
