@@ -123,6 +123,14 @@ MISSES = {
         "y.n",
         "y.n = 2",
     ),
+    "value beyond a view": ("z = torch.ones(2); y = z[1:]", "int(y.as_strided((), (), 0))", "z[0] = 2"),
+    "scale of a quantized input": (
+        "quantized = lambda scale: torch.quantize_per_tensor(torch.full([1], 2.0), scale, 0, torch.qint8)\n"
+        "y = quantized(1.0)",
+        "int(y.q_scale())",
+        "y = quantized(2.0)",
+    ),
+    "NumPy flag": ("a = np.ones(2)", "2 - a.flags.writeable", "a.flags.writeable = False"),
     "NumPy array": ("net.a = np.array([1])", "self.a[0]", "net.a[0] = 2"),
     "NumPy strides": ("net.a = np.ones(4, 'i1')", "self.a.strides[0]", "net.a = np.ones(8, 'i1')[::2]"),
     # Classes and objects
@@ -176,6 +184,7 @@ MISSES = {
         "log.level",
         "log.setLevel(2)",
     ),
+    "attribute of a logger": ("log = logging.getLogger('edits'); log.n = 1", "log.n", "log.n = 2"),
     # Functions
     "global": ("", "N", "N = 2"),
     "shadowed builtin": ("", "abs(-1)", "abs = lambda _: 2"),
@@ -256,6 +265,11 @@ MISSES = {
     "library's variable": ("", "installed.by_variable()", TO_TWO),
     "library's late import": ("", "installed.by_import()", "sys.modules['installed_late'].N = 2"),
     # torch
+    "setting on a class of torch's": (
+        "patch.setattr(nn.Module, 'box', box, raising=False)",
+        "self.box.n",
+        "box.n = 2",
+    ),
     "function under a layer": (
         "net.act = nn.GELU()",
         "len(self.act(y)) // 4",
@@ -316,6 +330,15 @@ REFUSALS = {
         "does not refer to",
     ),
     "open": (WRITE_ONE, "int(open('n.txt').read())", WRITE_TWO, "uses files"),
+    "open in a partial": (
+        f"{WRITE_ONE}; f = functools.partial(open, 'n.txt')",
+        "int(f().read())",
+        WRITE_TWO,
+        "uses files",
+    ),
+    "docstring": ("Box.__doc__ = 'a'", "len(Box.__doc__)", "Box.__doc__ = 'ab'", "reads __doc__"),
+    "version of a tensor": ("", "1 + bool(y._version)", "y.add_(0)", "reads _version"),
+    "seed": ("torch.manual_seed(1)", "torch.initial_seed()", "torch.manual_seed(2)", "reads initial_seed"),
     "pathlib": (WRITE_ONE, "int(pathlib.Path('n.txt').read_text())", WRITE_TWO, "uses files"),
     "np.load": ("np.save('n', 1)", "np.load('n.npy')", "np.save('n', 2)", "not cached"),
     "np.fromfile": (WRITE_ONE, "np.fromfile('n.txt', int, sep=' ')[0]", WRITE_TWO, "uses files"),

@@ -52,6 +52,11 @@ _INITIALISER = "smart_apply"
 _MACHINERY_TYPES = frozenset(
     {"member_descriptor", "getset_descriptor", "method_descriptor", "wrapper_descriptor", "_tuplegetter"}
 )
+# With these in the key, equal models would seldom match. So code that reads one is not cached.
+NOT_IN_THE_KEY = frozenset(
+    "__doc__ __annotations__ __file__ _version grad_fn _backward_hooks is_shared is_pinned "
+    "initial_seed get_state get_rng_state getstate".split()
+)
 # Code that uses one of these may read any attribute.
 _LOOKUPS = frozenset({"getattr", "vars", "__dict__", "__getattribute__", "attrgetter", "getmembers"})
 _MAX_OBJECTS = 1_000_000
@@ -83,7 +88,8 @@ class Fingerprint:
         self._digest = hashlib.sha256()
         self._numbers: dict[int, int] = {}  # by id, in the order of first sight
         self._alive: list[object] = []  # so that no id is used twice
-        self._tensors: list[Tensor] = []
+        self._storages: dict[int, torch.UntypedStorage] = {}
+        self._tensors: list[Tensor] = []  # those that are more than a view of a storage
         self._pending: deque[tuple[object, bool]] = deque([(subject, False)])
         self._is_installed = False  # of the object at hand
         # What else to add depends on the names that all the user's code uses, so it waits for the end.
@@ -102,6 +108,8 @@ class Fingerprint:
         digest = hashlib.sha256()
         for tensor in self._tensors:
             digest.update(bytes_of(tensor))
+        for storage in self._storages.values():  # whole, since a view can reach past its own elements
+            digest.update(bytes_of(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)))
         return f"{self.key}-{digest.hexdigest()[:_KEY_LENGTH]}"
 
     def _write(self, *parts: object) -> None:
@@ -195,16 +203,20 @@ class Fingerprint:
         if is_ordinary(tensor):
             storage = storage_of(tensor)
             self._add_identity(storage)
+            self._storages[id(storage)] = storage
             self._write(tensor.storage_offset(), storage.nbytes(), tensor.is_conj(), tensor.is_neg())
         elif tensor.is_nested:
             self._write([tuple(part.shape) for part in tensor.unbind()])
         elif tensor.is_quantized:
             self._write(tensor.qscheme())
+            if tensor.qscheme() is torch.per_tensor_affine:
+                self._write(tensor.q_scale(), tensor.q_zero_point())
         elif tensor.is_sparse:
             self._write(tensor.is_coalesced())
         gradient = tensor.grad if tensor.is_leaf else None
         self._follow("tensor", [type(tensor), gradient, *attributes_of(tensor)])
-        self._tensors.append(tensor)
+        if not is_ordinary(tensor):
+            self._tensors.append(tensor)
 
     def _add_class(self, kind: type) -> None:
         owner = owner_of_module(kind.__module__)
@@ -218,6 +230,8 @@ class Fingerprint:
         if owner is Owner.USER:
             logs = [name for name, member in members.items() if is_plain_log(member, by_item=False)]
             self._possible_logs += [(kind, name, members.pop(name)) for name in logs]
+        if owner is Owner.TORCH and issubclass(kind, nn.Module):  # users keep settings on these
+            owner = Owner.LIBRARY
         values = [held_by(owner, member) for member in members.values()]
         self._follow(list(members), [type(kind), kind.__bases__, *values])
 

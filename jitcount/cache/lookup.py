@@ -17,10 +17,11 @@ import msgspec
 from jitcount.cache.changes import LibraryChanges
 from jitcount.cache.code import Owner
 from jitcount.cache.conditions import conditions
-from jitcount.cache.fingerprint import Fingerprint
+from jitcount.cache.fingerprint import NOT_IN_THE_KEY, Fingerprint
 from jitcount.cache.folder import CacheFolder
 from jitcount.cache.reads import Reads
 from jitcount.cache.state import CannotFingerprint
+from jitcount.cache.usage import usage_of
 from jitcount.cache.watching import RunWatch
 from jitcount.capture.base.patching import CAPTURE_LOCK, unobserved
 from jitcount.capture.forward import ForwardPass, capture
@@ -97,11 +98,15 @@ def _if_current(cache: CacheFolder, key: str) -> Graph | None:
 
 
 def _code_outside_key(watch: RunWatch, fingerprint: Fingerprint) -> str | None:
-    """Such as a function that was put into a library's registry. What it read before the run is not known."""
+    """Why the key does not account for the user's code that ran, such as a function in a registry."""
     for code, namespace, owner, _ in watch.functions.values():
-        if owner is Owner.USER and code not in fingerprint.own_code:
-            where = f"{code.co_name} in {namespace.get('__name__')}"
+        if owner is not Owner.USER:
+            continue
+        where = f"{code.co_name} in {namespace.get('__name__')}"
+        if code not in fingerprint.own_code:
             return f"it ran code that the model does not refer to ({where})"
+        if names := sorted(usage_of(code).read_attributes & NOT_IN_THE_KEY):
+            return f"it reads {names[0]} ({where})"
     return None
 
 

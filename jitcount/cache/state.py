@@ -67,7 +67,7 @@ def state_of(item: Any) -> object:
     if isinstance(item, weakref.ref):
         return item()
     if isinstance(item, logging.Logger):
-        return item.getEffectiveLevel(), item.disabled, item.manager.disable
+        return item.getEffectiveLevel(), item.disabled, item.manager.disable, _added_to(item)
     if isinstance(item, threading.local):
         return kind, attributes_of(item)
     return _torch_state(item) or _whole_state(item)
@@ -124,6 +124,11 @@ def _compiled_function(function: BuiltinFunctionType) -> tuple[object, ...]:
     return function.__module__, function.__name__
 
 
+def _added_to(logger: logging.Logger) -> dict[str, object]:
+    usual = {*vars(logging.root), "manager"}
+    return {name: value for name, value in vars(logger).items() if name not in usual}
+
+
 def _context_value(variable: ContextVar[object]) -> list[object]:
     try:
         return [variable.get()]
@@ -153,7 +158,7 @@ def _whole_state(item: object) -> tuple[object, ...]:
     state = optional[0] if optional else None
     if isinstance(state, dict) and state.keys() <= getattr(item, "__dict__", {}).keys():
         state = None
-    strides = item.strides if isinstance(item, np.ndarray) else None
+    strides = (item.strides, item.flags.writeable) if isinstance(item, np.ndarray) else None
     return type(item), constructor, arguments, state, items, attributes, _contents(item), strides
 
 

@@ -23,10 +23,13 @@ _ENTRIES = frozenset({"_call_impl", "forward", "__torch_function__", "__torch_di
 _ASIDE_PACKAGES = frozenset({"importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings"})
 _ASIDE_FUNCTIONS = frozenset({"write", "flush", "__del__"})
 
+_READS = ("read", "readall", "readinto", "readline", "readlines")
 _FILES, _CLOCK, _OUTSIDE = "uses files", "reads the clock", "asks the operating system"
 # What a compiled function does, by its module, or by its module and name. None stands for nothing of note.
 _EFFECTS: dict[str, str | None] = {
     **dict.fromkeys(("io.open", "_io.open", "_sqlite3", "numpy.fromfile", "torch.from_file"), _FILES),
+    # `open` is not seen where compiled code calls it, as `partial` and `map` do.
+    **{f"{kind}.{name}": _FILES for kind in ("FileIO", "BufferedReader", "TextIOWrapper") for name in _READS},
     **dict.fromkeys(("time", "datetime.now", "datetime.utcnow", "datetime.today", "date.today"), _CLOCK),
     **dict.fromkeys(("posix", "nt", "_socket", "socket", "_posixsubprocess", "builtins.input"), _OUTSIDE),
     **dict.fromkeys(("posix.fspath", "nt.fspath", "posix._path_normpath", "time.sleep"), None),
