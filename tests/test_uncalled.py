@@ -72,8 +72,11 @@ def test_models_of_libraries():
     for model, inputs in [
         (timm.create_model("test_vit", img_size=32), image),
         (swin, image),
+        (timm.models.Eva(32, 16, embed_dim=8, depth=1, num_heads=2), image),
         (neuron.LIFNode(), X),
     ]:
         said, idle = remarks(model, inputs)
         assert idle and not said
+    swin.spare = nn.Linear(4, 4)
+    assert remarks(swin, image)[0] == ["Modules never called: spare"] * 2
     assert not remarks(snntorch.Leaky(0.5), X)[0]

@@ -21,7 +21,6 @@ _ABSORBED = {
         "norm1",
         "norm2",
     ),
-    "torchvision.models.swin_transformer.ShiftedWindowAttention": ("qkv", "proj"),
 }
 # By the start of a class's name: modules that shape a weight or a gradient, and are no layers.
 _NO_LAYERS = (
@@ -66,8 +65,11 @@ def _is_no_layer(module: Module) -> bool:
 def _is_absorbed(graph: Graph, module: Module, called: set[int]) -> bool:
     if module.parent not in called:
         return False
+    parent = graph.modules[module.parent]
+    if parent.name and not module.children and parent.classes[0].startswith(_LIBRARIES):
+        return True  # a library's block uses the layer's weights itself, as Swin's attention and Mamba do
     own_name = module.name.rpartition(".")[2]
-    return any(own_name in _ABSORBED.get(kind, ()) for kind in graph.modules[module.parent].classes)
+    return any(own_name in _ABSORBED.get(kind, ()) for kind in parent.classes)
 
 
 def _is_worth_naming(graph: Graph, module: Module, in_use: set[int]) -> bool:
