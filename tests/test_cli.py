@@ -311,6 +311,9 @@ def test_a_keyword_that_has_no_effect(cli, capsys):
     assert "takes no --model-arg" in cli("run script.py:ready -i 4 --model-arg width=2", code=2)
     assert "'widht'" in cli("run my_nets.py:linear -i 4 --model-arg widht=2", code=2)
     assert "no effect" not in cli("run script.py:loose -i 4 --model-arg width=2")
+    assert "bias may have had no effect" in cli("run script.py:loose -i 4 --model-arg bias=False")
+    layer = "torch.nn:Linear --model-arg in_features=4 --model-arg out_features=2 --model-arg bias=False"
+    assert "no effect" not in cli(f"run {layer} -i 4")
     cli("run script.py:loose -i 4 --model-arg widht=2 --save run.json")
     for flags in ("", "-f markdown", "-f latex", "-f json", "--html", "-f csv", "-f json --ops"):
         main(f"show run.json {flags}".split())
@@ -386,6 +389,15 @@ def test_what_a_config_asks_for_and_does_not_get(cli, changes, flags, message, c
     assert message in output
     if message == "LlamaForCausalLM":
         assert not any(note in output for note in ("no effect", "does not read", "is still"))
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("text", "cause"), [('{\n"model_type": "llama",\n,}', "line 3"), ("\ufeff" + json.dumps(LLAMA), "BOM")]
+)
+def test_a_config_that_is_no_json(cli, text, cause):
+    Path("config.json").write_text(text, encoding="utf-8")
+    assert cause in cli("run hf:.", code=2)
 
 
 @pytest.mark.peers

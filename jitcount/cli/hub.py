@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 import os
 from typing import Any
 
@@ -54,7 +55,14 @@ class Checkpoint:
                 self._name, trust_remote_code=False, return_unused_kwargs=True, **self._place, **keywords
             )
 
-        original, _ = read()
+        try:
+            original, _ = read()
+        except OSError as error:
+            if isinstance(error.__context__, (json.JSONDecodeError, UnicodeError)):  # it has the line
+                raise BadValueError(
+                    f"the config of {self._name} is not valid JSON: {error.__context__}"
+                ) from error
+            raise
         if not changes:
             return original
         config, unused = read(**changes)
