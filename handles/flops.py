@@ -15,14 +15,17 @@ from jitcount.handles.reductions import reduction_flops
 from jitcount.handles.registry import Metric, Outputs, Rule, zero
 from jitcount.handles.tags import is_known_as
 
+# Tallies of flex attention.
+SCORE_MOD_FLOPS, UNPRICED_SCORE_MOD = "score_mod_flops", "unpriced_score_mod"
+
 
 def _contraction_flops(inputs: Inputs, outputs: Outputs) -> int | None:
     size = contraction_size(inputs, outputs)
-    if size is None:
+    if size is None or UNPRICED_SCORE_MOD in inputs.tallies:
         return None
     if is_complex(*inputs, *outputs):
         return complex_contraction_flops(inputs, size)
-    return 2 * size.macs + size.other_flops + size.scalings
+    return 2 * size.macs + size.other_flops + size.scalings + inputs.tallies.get(SCORE_MOD_FLOPS, 0)
 
 
 def _plain_flops(inputs: Inputs, outputs: Outputs, rule: Rule) -> int | None:

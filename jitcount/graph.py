@@ -209,6 +209,7 @@ class Run(Struct, frozen=True):
     inputs: str = ""  # as a person reads them
     random_inputs: bool = False  # the command made them up
     existing_bytes: dict[str, int] = field(default_factory=dict)  # there before the run, by role
+    released: list[tuple[int, int]] = []  # of that, what the run freed: the kernels finished, and the bytes
     notes: list[str] = []
     gaps: list[str] = []  # what the capture could not see
     versions: dict[str, str] = field(default_factory=dict)

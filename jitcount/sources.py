@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from jitcount.counting.queries import Source
-from jitcount.errors import BadTypeError, NotCapturedError, check_name, check_switch
-from jitcount.graph import Graph
+from jitcount.errors import BadTypeError, NotCapturedError, check_name, check_switch, warn
+from jitcount.graph import Graph, Op
 
 ENGINES = ("auto", "jit", "dispatch")
 
@@ -33,9 +33,10 @@ class ModelSource(Source):
     cache: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        from jitcount.capture.base.tree import check_model
+        from jitcount.capture.base.tree import check_model, outline_of
 
         check_model(self.model)
+        self._outline = outline_of(self.model)
         check_name("engine", self.engine, ENGINES)
         self.weightless = check_switch("weightless", self.weightless)
         if self.cache is not None and not isinstance(self.cache, (str, os.PathLike)):
@@ -43,9 +44,21 @@ class ModelSource(Source):
 
     def graph(self, activity: bool, tracer_warnings: str) -> Graph:
         """The model runs again if activity is asked for and the first run took none."""
-        if self.captured is None or (activity and not self.captured.run.activity):
+        if self.captured is None:
+            self._warn_if_changed()
             self.captured = self._capture(activity, tracer_warnings)
+        elif activity and not self.captured.run.activity:
+            self.captured = _with_activity(self.captured, self._capture(activity, tracer_warnings))
         return self.captured
+
+    def _warn_if_changed(self) -> None:
+        from jitcount.capture.base.tree import outline_of
+
+        if self._outline is not None and self._outline != outline_of(self.model):
+            warn(
+                "The model has changed since this analysis was made. An analysis runs at its first question, "
+                "so these counts are of the model as it is now."
+            )
 
     def _capture(self, activity: bool, tracer_warnings: str) -> Graph:
         from jitcount.capture.forward import ForwardPass, capture
@@ -81,6 +94,24 @@ class ModelSource(Source):
         from jitcount.capture.base.tree import named_modules
 
         return named_modules(self.model)
+
+
+def _with_activity(first: Graph, second: Graph) -> Graph:
+    """The first run with the spike counts of the second, so that no answer that was given changes."""
+    if list(map(_outline_of_kernel, first.kernels)) != list(map(_outline_of_kernel, second.kernels)):
+        raise NotCapturedError(
+            "spike activity needs a second run, and that one did other work than the first: the model or its "
+            "inputs have changed, or it takes random paths. Use copy() for a new analysis, and ask it for "
+            "spikes first"
+        )
+    for kernel, with_spikes in zip(first.kernels, second.kernels):
+        if kernel.synapse is not None and with_spikes.synapse is not None:
+            kernel.synapse.activity = with_spikes.synapse.activity
+    return first.with_run(activity=True)
+
+
+def _outline_of_kernel(kernel: Op) -> tuple[object, ...]:
+    return kernel.name, kernel.scope, [tensor.shape for tensor in kernel.call.input_tensors()]
 
 
 def source_for_copy(original: Source, model: Any, inputs: Any) -> Source:

@@ -1,7 +1,10 @@
 """After an analysis, however it ends, all is as it was."""
 
 import collections
+import ctypes
 import random
+import signal
+import sys
 import types
 
 import numpy as np
@@ -11,7 +14,7 @@ from torch import nn, rand
 
 import jitcount
 from jitcount import Analysis, JitcountError
-from tests.models import needs_torchscript
+from tests.models import needs_torchscript, with_linear
 
 
 class Restless(nn.Module):
@@ -124,3 +127,120 @@ def test_a_scripted_module_keeps_its_attributes():
     model = torch.jit.script(Counting())
     assert Analysis(model, rand(3)).total() == 3
     assert model.calls == 0
+
+
+def test_writes_past_the_dispatcher_are_undone(engine):
+    def forward(self, x):
+        x.numpy().fill(0)
+        self.fc.weight.detach().numpy().fill(0)
+        ctypes.memset(self.fc.bias.data_ptr(), 0, self.fc.bias.nbytes)
+        self.state.apply_(lambda number: 0)
+        return self.fc(x)
+
+    model, x = with_linear(forward, state=torch.ones(2)), rand(3, 4)
+    tensors = [x, model.state, *model.parameters()]
+    before = [tensor.tolist() for tensor in tensors]
+    Analysis(model, x, engine=engine).unsupported_ops_warnings(False).total()
+    assert [tensor.tolist() for tensor in tensors] == before
+
+
+@pytest.mark.parametrize("engine", ["auto", "dispatch"])
+def test_gradients_hooks_and_attributes_of_tensors_are_restored(engine):
+    def forward(self, x, scale):
+        with torch.enable_grad():
+            x.requires_grad_().register_hook(lambda gradient: gradient * 0)
+            scale.mul_(self.fc.bias)
+            self.fc(x).sum().backward()
+        self.fc.weight.cached = 1
+
+    model, x, scale = with_linear(forward), rand(3, 4), torch.ones(6)
+    model.fc.weight.grad = earlier = torch.ones(6, 4)
+    Analysis(model, (x, scale), engine=engine).total()
+    assert (x.requires_grad, x.grad, model.fc.bias.grad, vars(model.fc.weight)) == (False, None, None, {})
+    assert (scale.tolist(), scale.is_leaf, scale.requires_grad) == ([1] * 6, True, False)
+    assert model.fc.weight.grad is earlier
+    assert bool((earlier == 1).all())
+    x.requires_grad_().sum().backward()
+    assert bool((x.grad == 1).all())
+
+
+def test_what_the_model_does_not_hold_is_left_as_by_a_real_run(engine):
+    total, calls = torch.zeros(6), []
+
+    def forward(self, x):
+        calls.append(None)
+        return total.add_(self.fc(x)[0])
+
+    model, x = with_linear(forward), rand(3, 4)
+    Analysis(model, x, engine=engine).total()
+    assert len(calls) == 1
+    assert torch.equal(total, model.fc(x)[0])
+
+
+def places_of_calls(run):
+    count = 0
+
+    def on_event(frame, event, argument):
+        nonlocal count
+        count += 1
+
+    sys.setprofile(on_event)
+    try:
+        run()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+def interrupt_at(place, run):
+    """Handles SIGINT as Python would if it came at the call or return of this number."""
+    count = 0
+
+    def on_event(frame, event, argument):
+        nonlocal count
+        count += 1
+        if count == place:
+            signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+
+    sys.setprofile(on_event)
+    try:
+        run()
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.mark.parametrize("entry", ["jit", "dispatch", "evaluate"])
+def test_ctrl_c_at_any_moment_is_raised_and_changes_nothing(entry):
+    model, x, cache = Restless(None), rand(3, 4), {"keys": []}
+
+    def run():
+        if entry == "evaluate":
+            jitcount.evaluate(model, [(x, cache)], metrics="macs", progress=False)
+        else:
+            Analysis(model, (x, cache), engine=entry).uncalled_modules()
+
+    run()
+    before = state_of(model, x, cache), signal.getsignal(signal.SIGINT), sys.getrecursionlimit()
+    for place in random.Random(0).sample(range(1, places_of_calls(run) * 9 // 10), 60):
+        with pytest.raises(KeyboardInterrupt):
+            interrupt_at(place, run)
+        assert (state_of(model, x, cache), signal.getsignal(signal.SIGINT), sys.getrecursionlimit()) == before
+
+
+def test_an_answer_stays_when_a_sibling_asks_for_spikes():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    kept, pruned = (Analysis(model, torch.eye(4), metric="macs") for _ in range(2))
+    assert (kept.total(), pruned.total(), kept.metric("synops").total()) == (128, 128, 16)
+    del model[1]
+    with pytest.raises(JitcountError, match="did other work than the first"):
+        pruned.metric("synops").total()
+    assert (kept.total(), kept.weightless, pruned.total()) == (128, True, 128)
+
+
+@pytest.mark.parametrize("change", [lambda model: model.pop(1), nn.Module.eval, nn.Module.double])
+def test_a_change_before_the_first_question_gives_a_warning(change):
+    model = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4))
+    analysis = Analysis(model, torch.tensor([1]))
+    change(model)
+    with pytest.warns(jitcount.JitcountWarning, match="has changed since"):
+        analysis.total()

@@ -13,20 +13,28 @@ import torch
 from torch import Tensor
 
 from jitcount.capture.base.facts import FactsMemo, shared_memo
+from jitcount.capture.base.interrupts import interrupts_allowed
 from jitcount.capture.base.patching import Pause, TracerPaused, unobserved
-from jitcount.capture.base.snapshot import Snapshot
-from jitcount.capture.base.storages import Memory, Storages, Tracked
+from jitcount.capture.base.snapshot import Snapshots
+from jitcount.capture.base.storages import FROM_META, Memory, Storages, Tracked, is_absent_weight, memory_of
 from jitcount.capture.base.tree import ModuleTree
 from jitcount.capture.kernels.activity import ActivityOptions
+from jitcount.capture.kernels.closures import closures_checked
+from jitcount.capture.kernels.compiled_calls import CompiledCalls
+from jitcount.capture.kernels.dropped import end_dropped
+from jitcount.capture.kernels.fetched_weights import FetchedWeights
+from jitcount.capture.kernels.in_place import InPlaceKernels
 from jitcount.capture.kernels.log import OpLog
 from jitcount.capture.kernels.module_calls import ModuleCalls
 from jitcount.capture.kernels.observer import Observer
 from jitcount.capture.kernels.phases import Phases
 from jitcount.capture.kernels.protocols import Executor, Kernel, Listener, RunForReal
 from jitcount.capture.kernels.readers import Readers
+from jitcount.capture.kernels.repairs import repairs
 from jitcount.capture.kernels.scopes import Scopes
 from jitcount.capture.kernels.tallies import Tallies
-from jitcount.capture.kernels.unseen import UnseenWork
+from jitcount.capture.kernels.threads import OtherThreads
+from jitcount.capture.kernels.unseen import UnseenWork, is_watched_unasked
 from jitcount.capture.ops.functions import FunctionRecorder
 from jitcount.capture.ops.tracer import Tracer
 from jitcount.capture.weightless.skipping import Weightless
@@ -51,6 +59,7 @@ class Options:
     weightless: bool = False  # skip what depends on weights, if the run allows it
     activity: ActivityOptions | None = None  # count spikes
     keeps_module_calls: bool = True  # chunking needs them
+    stays_on_meta: bool = False  # meta tensors get no stand-ins
     totals_only: bool = False  # memory must not grow: the entry point takes ops away as they come
     tracer_warnings: str = "all"
 
@@ -60,7 +69,7 @@ class Subject(NamedTuple):
 
     tree: ModuleTree
     is_input: Callable[[Memory], bool]  # of memory that turns up during the run
-    snapshots: Sequence[Snapshot] = ()  # none if the run's effects are to stay
+    snapshots: Snapshots = Snapshots()  # none if the run's effects are to stay
     inputs: Sequence[Tensor] = ()
     inputs_summary: str = ""
     tensors: Sequence[Tensor] = ()  # all that the model and its inputs hold
@@ -80,31 +89,37 @@ class Capture:
         self._subject = subject
         self._options = options
         self._after_kernel = after_kernel
-        self._is_recording = not subject.snapshots
+        self._is_recording = not subject.snapshots.all
         self._survivors: list[Tracked] | None = None
         # Inside a kernel, other kernels pass unseen; but a module that it calls has been called.
         self._kernel_pause, self._module_pause = Pause(), Pause()
 
         tree, pause = subject.tree, self._kernel_pause
-        self._storages = storages = _declared_storages(subject, options)
+        snapshots = subject.snapshots
+        self._storages = storages = Storages(subject.is_input, options.weightless, options.totals_only)
         self._scopes = scopes = Scopes(tree.modules)
-        self._weightless = (
-            Weightless(storages, scopes, subject.snapshots[-1], pause) if options.weightless else None
-        )
+        self._weightless = Weightless(storages, scopes, snapshots, pause) if options.weightless else None
         executor: Executor = self._weightless or RunForReal()
-        self._unseen = unseen = UnseenWork(storages, executor)
+        self._unseen = unseen = UnseenWork(storages, scopes, executor)
+        self._other_threads = OtherThreads(storages, scopes, executor, snapshots, pause)
+        self._compiled_calls = CompiledCalls(unseen, executor, snapshots, pause)
+        storages.tell_of_finds(unseen.on_found)
+        _declare(subject, storages)
+        storages.tell_of_finds(self._other_threads.on_found)
         self._module_calls = ModuleCalls(
             tree,
             scopes,
             storages,
             unseen,
+            self._other_threads,
             self._module_pause,
             keeps_calls=options.keeps_module_calls,
             explains_failures=not self._is_recording,
         )
         self._phases = Phases(scopes, storages, is_bounded=options.totals_only)
         self._log = OpLog()
-        self.readers = Readers(scopes, storages, unseen, executor, pause)
+        self._in_place = InPlaceKernels(storages)
+        self.readers = Readers(storages, unseen, executor, snapshots, pause)
         self.tallies = Tallies(storages, self.readers)
         self._tracer = (
             Tracer(scopes, tree.objects, list(subject.tensors)) if options.level == "traced" else None
@@ -116,6 +131,8 @@ class Capture:
         listeners: list[Listener | None] = [
             self._phases,
             self._log,
+            self._in_place,
+            FetchedWeights(tree, scopes),
             self.readers,
             self.tallies,
             self._weightless,
@@ -129,7 +146,8 @@ class Capture:
             storages=storages,
             unseen=unseen,
             executor=executor,
-            snapshots=subject.snapshots,
+            snapshots=snapshots,
+            other_threads=self._other_threads,
             activity=options.activity,
             listeners=[listener for listener in listeners if listener is not None],
             pause=pause,
@@ -155,10 +173,15 @@ class Capture:
             stack.enter_context(self._phases.watching())
             stack.enter_context(self._module_calls.watching())
             stack.enter_context(self.readers.watching())
+            stack.enter_context(self._other_threads.watching())
+            stack.enter_context(self._compiled_calls.watching())
+            stack.enter_context(repairs())
+            stack.enter_context(closures_checked(self._kernel_pause))
             stack.enter_context(self._observer)
             if self._functions is not None:
                 stack.enter_context(self._functions.watching())
-            yield
+            with interrupts_allowed():
+                yield
 
     def run(self, body: Callable[[], object], uncounted: Callable[[], object] | None) -> None:
         """Watches `body`, under the tracer if there is one. Its errors arrive as a `ModelError`."""
@@ -183,19 +206,20 @@ class Capture:
         try:
             result = body()
         except Exception as error:
-            self._raise_if_fatal()
+            self._raise_if_fatal(error)
             raise self._module_calls.explain(error) from error
         self._raise_if_fatal()
         return result
 
-    def _raise_if_fatal(self) -> None:
+    def _raise_if_fatal(self, error: Exception | None = None) -> None:
         if self._weightless is not None:
-            self._weightless.raise_if_fatal()
+            self._weightless.raise_if_fatal(error)
 
     def _end_timeline(self) -> list[Tracked]:
         if self._survivors is None:
             with self._kernel_pause:
                 self._unseen.check_survivors()
+            self._in_place.settle()
             self._survivors = self._storages.stop()
         return self._survivors
 
@@ -223,6 +247,31 @@ class Capture:
     def survivors(self) -> list[Tracked]:
         """The storages that were alive at the end of the run."""
         return self._end_timeline()
+
+    def note_changes(self) -> None:
+        """Call it if the run has changed the model or its inputs, before they are restored."""
+        self._subject.tree.look_again()
+        snapshot = self._subject.snapshots.all[-1]
+        still_held = snapshot.memory_held_now()
+        dropped = [
+            tracked
+            for tracked in self.survivors
+            if tracked.storage.born is None
+            and tracked.key not in still_held
+            and (tracked.key in snapshot.own_memory() or tracked.derived_from & FROM_META)
+        ]
+        end_dropped(dropped, self._storages, self._log.ops, self._module_calls.calls)
+
+    def note_fetched_weights(self) -> None:
+        """Call it after a recording. The tree keeps alive the placeholders of weights that hooks fetched."""
+        tree = self._subject.tree
+        tree.look_again()
+        absent = [each for each in self.survivors if each.storage.born is None and is_absent_weight(each)]
+        if absent:
+            with unobserved():
+                still_held = {id(memory_of(parameter)) for parameter in tree.parameters_now()}
+            replaced = [tracked for tracked in absent if tracked.key not in still_held]
+            end_dropped(replaced, self._storages, self._log.ops, self._module_calls.calls)
 
     def settle_leaks(self, error: BaseException | None) -> None:
         """Call it once the model is restored: an uncomputed tensor that is alive then has escaped."""
@@ -261,7 +310,9 @@ class Capture:
         if self._storages.has_meta_tensors and self._weightless is None:
             notes.append(_META_NOTE)
         notes += self.tallies.notes()
-        gaps = sorted(self._module_calls.gaps)
+        gaps = sorted(self._module_calls.gaps | self._unseen.gaps)
+        if self._other_threads.gap is not None:
+            gaps.append(self._other_threads.gap)
         if failed:
             gaps.append("the recorded block ended with an exception")
         return Run(
@@ -272,6 +323,7 @@ class Capture:
             totals_only=self._options.totals_only,
             inputs=self._subject.inputs_summary,
             existing_bytes={role: nbytes for role, nbytes in self._storages.existing_bytes.items() if nbytes},
+            released=sorted(self._storages.released),
             notes=notes,
             gaps=gaps,
             versions={
@@ -303,12 +355,19 @@ def outer_captures_paused() -> Iterator[None]:
         yield
 
 
-def _declared_storages(subject: Subject, options: Options) -> Storages:
-    storages = Storages(subject.is_input, can_replay=options.weightless)
+def _is_shared_with_numpy(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and is_watched_unasked(memory_of(tensor))
+
+
+def _declare(subject: Subject, storages: Storages) -> None:
     with unobserved():
         storages.declare(subject.tree.parameters, "parameter")
+        storages.existing_bytes["parameter"] += subject.tree.packed_bytes
         storages.declare(subject.tree.buffers, "buffer")
         storages.declare(subject.inputs, "input")
+        # NumPy may write to these before any kernel has read them.
+        for tensor in filter(_is_shared_with_numpy, subject.tensors):
+            storages.find(tensor)
+            subject.snapshots.guard_memory(memory_of(tensor))
         for stand_in in subject.stand_ins:
             storages.declare_uncomputed(stand_in)
-    return storages

@@ -11,21 +11,15 @@ from torch import Tensor, nn
 
 from jitcount.capture.base.describe import map_leaves
 from jitcount.capture.base.patching import patched
-from jitcount.capture.base.tree import ModuleTree
+from jitcount.capture.base.tree import ModuleTree, all_modules
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def lazy_modules(root: nn.Module | Mapping[str, nn.Module]) -> list[nn.Module]:
     """The modules that will make their weights at their first call."""
-    pending: list[Any] = [root] if isinstance(root, nn.Module) else list(root.values())
-    modules = {}
-    while pending:  # `modules()` would spell out each name, at four times the cost
-        module = pending.pop()
-        if module is not None and id(module) not in modules:
-            modules[id(module)] = module
-            pending += module._modules.values()
-    return [module for module in modules.values() if "_initialize_hook" in vars(module)]
+    roots = [root] if isinstance(root, nn.Module) else root.values()
+    return [module for module in all_modules(*roots) if "_initialize_hook" in vars(module)]
 
 
 @contextmanager

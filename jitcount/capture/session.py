@@ -27,16 +27,17 @@ from jitcount.capture.assembly import (
     outer_captures_paused,
     ran_for_real,
 )
-from jitcount.capture.base.describe import summarise
+from jitcount.capture.base.describe import map_leaves, summarise
+from jitcount.capture.base.interrupts import interrupts_allowed, interrupts_held
 from jitcount.capture.base.patching import CAPTURE_LOCK, unobserved
 from jitcount.capture.base.random_state import RandomState
-from jitcount.capture.base.snapshot import Snapshot
+from jitcount.capture.base.snapshot import Snapshot, Snapshots
 from jitcount.capture.base.storages import FROM_INPUT, Memory, memory_of
 from jitcount.capture.base.tree import ModuleTree
 from jitcount.capture.preparation import initialising_within, lazy_modules, parallel_wrappers_bypassed
 from jitcount.capture.weightless.skipping import StartAgainForReal
 from jitcount.capture.weightless.stand_ins import replace_meta_tensors
-from jitcount.errors import BadValueError, JitcountError, ValuesAbsentError
+from jitcount.errors import BadValueError, JitcountError, ModelError, ValuesAbsentError
 from jitcount.graph import Graph, Op
 
 Root = nn.Module | Mapping[str, nn.Module]  # one model, or several by name
@@ -76,8 +77,24 @@ class Session:
                 return self._attempt(job, self._options, self._carried)
             except StartAgainForReal as signal:
                 note = ran_for_real(str(signal))
+            except (ValuesAbsentError, ModelError) as error:
+                captured = self._attempt_on_meta(job, error)
+                if captured is None:
+                    raise
+                return captured
             captured = self._attempt(job, replace(self._options, weightless=False), self._carried)
             return captured._replace(graph=captured.graph.with_note(note))
+
+    def _attempt_on_meta(self, job: Job, error: JitcountError) -> Captured | None:
+        """Some models avoid values only where they see meta tensors, or make meta tensors of their own."""
+        if "meta" not in str(error) or self._options.activity is not None or not _is_on_meta(self._root):
+            return None
+        args, kwargs = map_leaves((job.args, job.kwargs), Tensor, lambda tensor: tensor.to("meta"))
+        options = replace(self._options, weightless=False, stays_on_meta=True)
+        try:
+            return self._attempt(job._replace(args=args, kwargs=kwargs), options, self._carried)
+        except ModelError:
+            return None
 
     @contextmanager
     def carrying_state(self) -> Iterator[None]:
@@ -85,20 +102,20 @@ class Session:
         snapshot, random_state = Snapshot(), RandomState()
         if any(tensor.is_meta for tensor in snapshot.add(self._root)):
             raise BadValueError("evaluate runs the model for real, but it is on the meta device")
-        # State that earlier runs made needs no backup, and keeping one would grow with their number.
-        snapshot.guard_only_own_memory()
-        self._carried = snapshot
-        try:
-            yield
-        finally:
-            self._carried = None
-            snapshot.restore()
-            random_state.restore()
+        with interrupts_held():
+            self._carried = snapshot
+            try:
+                with interrupts_allowed():
+                    yield
+            finally:
+                self._carried = None
+                snapshot.restore()
+                random_state.restore()
 
     @contextmanager
     def watching(self, after_kernel: Callable[[Capture, Op], None] | None = None) -> Iterator[Capture]:
         """Watches the caller's own block, which runs just as it would alone."""
-        with CAPTURE_LOCK:
+        with CAPTURE_LOCK, interrupts_held():
             if is_capturing():
                 raise JitcountError(
                     "record() cannot be nested in another recording or analysis; record the outer block alone"
@@ -113,7 +130,7 @@ class Session:
                 with capture.watching():
                     yield capture
             finally:
-                tree.count_lazy_parameters()
+                capture.note_fetched_weights()
 
     @contextmanager
     def _lazy_modules_initialised(self, job: Job) -> Iterator[None]:
@@ -149,18 +166,19 @@ class Session:
         if carried is None:
             snapshot.add(self._root)
         inputs = snapshot.add((args, kwargs))
-        if carried is not None:
-            snapshot.guard_only_own_memory()
 
         capture: Capture | None = None
         error: BaseException | None = None
         try:
             torch.clear_autocast_cache()  # its casts are part of the cost
-            subject = self._subject(job, [snapshot] if carried is None else [carried, snapshot], inputs)
+            stand_ins = {} if options.stays_on_meta else replace_meta_tensors(snapshot)
+            subject = self._subject(
+                job, [snapshot] if carried is None else [carried, snapshot], inputs, stand_ins
+            )
             capture = Capture(subject, _as_far_as_possible(options, subject))
             with ExitStack() as stack:
                 stack.enter_context(parallel_wrappers_bypassed(subject.tree))
-                for each in subject.snapshots:
+                for each in subject.snapshots.all:
                     stack.enter_context(each.guarding_data())
                 capture.run(lambda: job.body(*args, **kwargs), job.uncounted)
             drew_outside_torch = random_state.changed_outside_torch()
@@ -168,7 +186,7 @@ class Session:
             error = caught
             raise
         finally:
-            snapshot.restore()
+            snapshot.restore(if_changed=capture.note_changes if capture and error is None else None)
             if carried is None:
                 random_state.restore()
             torch.clear_autocast_cache()  # and they must not be found there later
@@ -185,13 +203,14 @@ class Session:
             repeatable=not is_random and not capture.tallies.read_random,
         )
 
-    def _subject(self, job: Job, snapshots: list[Snapshot], inputs: list[Tensor]) -> Subject:
-        stand_ins = replace_meta_tensors(snapshots[-1])
+    def _subject(
+        self, job: Job, snapshots: list[Snapshot], inputs: list[Tensor], stand_ins: dict[int, Tensor]
+    ) -> Subject:
         earlier = self._from_earlier_inputs
         return Subject(
             tree=ModuleTree(self._root),
             is_input=lambda memory: id(memory) in earlier,
-            snapshots=snapshots,
+            snapshots=Snapshots(snapshots),
             inputs=[stand_ins.get(id(tensor), tensor) for tensor in inputs],
             inputs_summary=summarise(job.args, job.kwargs),
             tensors=[stand_ins.get(id(tensor), tensor) for tensor in snapshots[-1].tensors],
@@ -218,6 +237,11 @@ def _as_far_as_possible(options: Options, subject: Subject) -> Options:
     return options
 
 
+def _is_on_meta(root: Root) -> bool:
+    tree = ModuleTree(root)
+    return any(tensor.is_meta for tensor in (*tree.parameters, *tree.buffers))
+
+
 def _tensor_attributes(tree: ModuleTree) -> WeakValueDictionary[int, Memory]:
     """The memory of the tensors that modules hold as plain attributes, by its id."""
     tensors = [value for module in tree.objects for value in vars(module).values() if type(value) is Tensor]
@@ -228,7 +252,7 @@ def _tensor_attributes(tree: ModuleTree) -> WeakValueDictionary[int, Memory]:
 @contextmanager
 def _isolated(tracer_warnings: str) -> Iterator[None]:
     """Apart from other threads' captures, and from any that this one is inside."""
-    with CAPTURE_LOCK, outer_captures_paused(), torch.no_grad(), warnings.catch_warnings():
+    with CAPTURE_LOCK, interrupts_held(), outer_captures_paused(), torch.no_grad(), warnings.catch_warnings():
         if tracer_warnings == "none":
             warnings.simplefilter("ignore")
         elif tracer_warnings == "no_tracer_warning":

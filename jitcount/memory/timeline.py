@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import pairwise
@@ -91,8 +92,16 @@ class Timeline(Tabular):
 
     @property
     def total_bytes(self) -> int:
-        """The peak, with all that was there before the run."""
-        return self.peak_bytes + sum(self._graph.run.existing_bytes.values())
+        """The most that is live at once, with all that was there before the run and is not yet freed."""
+        run = self._graph.run
+        freed_by_kernel: Counter[int] = Counter()
+        for kernel, nbytes in run.released:
+            freed_by_kernel[kernel] += nbytes
+        highest = existing = sum(run.existing_bytes.values())
+        for kernel, allocated in enumerate(self._during_kernel):
+            existing -= freed_by_kernel[kernel]
+            highest = max(highest, existing + allocated)
+        return highest
 
     @cached_property
     def ops(self) -> list[TimelineOp]:

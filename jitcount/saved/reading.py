@@ -135,6 +135,7 @@ def _run(run: disk.Run) -> Run:
         inputs=run.inputs,
         random_inputs=run.random_inputs,
         existing_bytes=run.held,
+        released=[] if run.released is UNSET else run.released,
         notes=run.notes,
         gaps=run.gaps,
         versions={name: version for name, version in run.versions.items() if name != "cache_key"},

@@ -120,6 +120,8 @@ def check_graph(graph: Graph, settings: Settings) -> None:
     """What is easier to check once the references are resolved."""
     _require(settings.metric in all_metrics(), f"its metric {settings.metric!r} is unknown")
     _check_kernels(graph)
+    released_bytes = sum(nbytes for _, nbytes in graph.run.released)
+    _require(released_bytes <= sum(graph.run.existing_bytes.values()), "it frees more than there was")
     for op in walk(graph.ops):
         if op.children is not None:
             only_of_kernels = (op.totals, op.synapse, op.tallies, op.precision)

@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import Literal
 
 import msgspec
-from msgspec import field
+from msgspec import UNSET, UnsetType, field
 
 from jitcount.saved import version1
 from jitcount.saved.version1 import Activity as Activity
@@ -21,7 +21,6 @@ from jitcount.saved.version1 import Folded as Folded
 from jitcount.saved.version1 import Index as Index
 from jitcount.saved.version1 import Module as Module
 from jitcount.saved.version1 import ModuleCall as ModuleCall
-from jitcount.saved.version1 import Run as Run
 from jitcount.saved.version1 import Schema as Schema
 from jitcount.saved.version1 import Scope as Scope
 from jitcount.saved.version1 import Settings as Settings
@@ -37,7 +36,12 @@ class Op(version1.Op):
     precision: Literal["float32", "tf32", "bfloat16"] | None = None
 
 
+class Run(version1.Run):
+    released: list[tuple[Index, Index]] | UnsetType = UNSET
+
+
 class Document(version1.Document):
+    run: Run
     ops: list[Op]  # type: ignore[assignment]
 
 

@@ -134,6 +134,7 @@ def _run(run: Run, cache_key: str | None) -> disk.Run:
         inputs=run.inputs,
         random_inputs=run.random_inputs,
         held=run.existing_bytes,
+        released=run.released or msgspec.UNSET,
         notes=run.notes,
         gaps=run.gaps,
         versions=versions,

@@ -54,7 +54,6 @@ class KernelFacts:
     is_constant: bool  # it hands in a tensor that was made outside the dispatcher, as `torch.tensor` does
     only_allocates: bool
     is_random: bool
-    has_generator: bool
     reads_values: bool  # its result is a Python number, or has a shape that follows from values
 
     # Positions among the call's tensors.
@@ -64,6 +63,7 @@ class KernelFacts:
 
     # For weightless runs.
     template: Any  # (args, kwargs) with a Layout for each tensor; None if those cannot stand for the call
+    is_large: bool | None = None  # whether its result is worth skipping even without weights, once asked
     prediction: Any = None  # the result's layouts, once a run has skipped it
 
     def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -92,7 +92,6 @@ class KernelFacts:
         self.is_constant = name == "aten::lift_fresh"
         self.only_allocates = name in _ALLOCATING
         self.is_random = "nondeterministic_seeded" in tags and not _is_dropout_off(arguments)
-        self.has_generator = isinstance(arguments.get("generator"), torch.Generator)
         if name in _INDEXING:  # tagged for masks, though integer indices give the shape themselves
             self.reads_values = any(map(_is_mask, arguments["indices"]))
         else:

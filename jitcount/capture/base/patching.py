@@ -23,6 +23,7 @@ get_tracing_state: Any = torch._C._get_tracing_state
 has_function_mode = torch._C._is_torch_function_mode_enabled
 shares_memory: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
 storage_of = TensorBase.untyped_storage
+address_of: Any = torch._C.StorageBase.data_ptr  # type: ignore[attr-defined]
 
 _INHERITED = object()
 _TRACER = torch._C._dispatch_key_parse("Tracer")

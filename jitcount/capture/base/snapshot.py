@@ -1,7 +1,10 @@
 """Puts a model and its inputs back as they were.
 
 A deep copy would double the memory and break the user's references. So attributes and containers are
-copied at once, shallowly, and a tensor's data only when a kernel is about to change it.
+copied at once, shallowly, and a tensor's data only when something is about to change it.
+
+What they do not reach, such as a global, is left as the run leaves it. To put back its tensors, but not the
+flags and counters that go with them, would break it.
 """
 
 from __future__ import annotations
@@ -9,7 +12,7 @@ from __future__ import annotations
 import random
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from operator import is_not
@@ -30,6 +33,10 @@ _STDLIB_RECORDS = frozenset({"SimpleNamespace", "Namespace", "UserDict", "UserLi
 _LARGEST_ARRAY_COPIED = 1 << 24
 
 
+# A tensor, its requires_grad and grad, and whether it had no hooks.
+_Leaf = tuple[Tensor, bool, Tensor | None, bool]
+
+
 class Snapshot:
     """The state of some objects, and of all that they reach. The `exempt` ones may change."""
 
@@ -38,10 +45,11 @@ class Snapshot:
         self.containers: list[tuple[Any, Any]] = []  # each with a copy of its contents
         self._seen = set(map(id, exempt))
         self._guarded_tensors = set(self._seen)
-        self._own_memory: set[int] | None = None
+        self._roots: list[object] = []
+        self._own_memory: dict[int, Memory] | None = None
         self._empty_containers: list[Any] = []  # most are, and these need no copy
         self._classes: list[tuple[object, type]] = []  # a lazy module or parameter changes its class
-        self._leaves: list[tuple[Tensor, bool, Tensor | None]] = []  # with requires_grad and grad
+        self._leaves: list[_Leaf] = []
         self._backups: dict[int, tuple[Memory, Memory]] = {}  # by the memory's id: it, and its copy
         self._undo: list[Callable[[], object]] = []
 
@@ -49,6 +57,7 @@ class Snapshot:
 
     def add(self, root: object) -> list[Tensor]:
         """Saves all that can be reached from `root`, and returns the tensors that are new."""
+        self._roots.append(root)
         first_new, seen, pending = len(self.tensors), self._seen, [root]
         while pending:
             item = pending.pop()
@@ -56,7 +65,7 @@ class Snapshot:
                 continue
             seen.add(id(item))
             if isinstance(item, Tensor):
-                self._add_tensor(item)
+                self._add_tensor(item, pending)
             elif type(item) is dict:
                 self._add_mapping(item, pending)
             else:
@@ -65,12 +74,19 @@ class Snapshot:
                 self._add_attributes(item, pending)
         return self.tensors[first_new:]
 
-    def _add_tensor(self, tensor: Tensor) -> None:
+    def _add_tensor(self, tensor: Tensor, pending: list[Any]) -> None:
         self.tensors.append(tensor)
         if type(tensor) is not Tensor:
             self._classes.append((tensor, type(tensor)))
-            if tensor.is_leaf:
-                self._leaves.append((tensor, tensor.requires_grad, tensor.grad))
+        if attributes := tensor.__dict__:
+            self._add_mapping(attributes, pending)
+        else:
+            self._empty_containers.append(attributes)
+        if tensor.is_leaf:
+            hooks = tensor._backward_hooks
+            self._leaves.append((tensor, tensor.requires_grad, tensor.grad, hooks is None))
+            if hooks is not None:
+                self.containers.append((hooks, dict(hooks)))
 
     def _add_mapping(self, mapping: dict[Any, Any], pending: list[Any]) -> None:
         """Every attribute of every module passes here, so the common kinds are settled on the spot."""
@@ -135,13 +151,17 @@ class Snapshot:
 
     # Saving just before a change
 
-    def guard_only_own_memory(self) -> None:
-        """By default it guards all memory from before a run, such as a global's too."""
-        self._own_memory = {id(memory_of(tensor)) for tensor in self.tensors if not is_lazy(tensor)}
+    def own_memory(self) -> dict[int, Memory]:
+        """That of its tensors and their gradients, by id. Most runs change none, so it is found late."""
+        if self._own_memory is None:
+            self._own_memory = self._find_memory()
+        return self._own_memory
 
-    def guards(self, memory: Memory | None) -> bool:
-        """Whether it must undo a change to this memory. None stands for a generator outside it."""
-        return self._own_memory is None or id(memory) in self._own_memory
+    def _find_memory(self) -> dict[int, Memory]:
+        gradients = [grad for _, _, grad, _ in self._leaves if grad is not None]
+        with torch._C.DisableTorchFunction():
+            tensors = [tensor for tensor in (*self.tensors, *gradients) if not is_lazy(tensor)]
+            return {id(memory): memory for memory in map(memory_of, tensors)}
 
     def guard_generator(self, generator: torch.Generator) -> None:
         """Saves its state."""
@@ -152,6 +172,7 @@ class Snapshot:
         if id(tensor) in self._guarded_tensors:
             return
         self._guarded_tensors.add(id(tensor))
+        self.own_memory()  # before the tensor is given other memory
         with unobserved():
             if not tensor.is_inference():
                 set_versions = torch._C._autograd._unsafe_set_version_counter
@@ -162,12 +183,14 @@ class Snapshot:
         """Saves its contents."""
         if id(memory) not in self._backups:
             with unobserved():
-                self._backups[id(memory)] = (memory, memory.clone())
+                # A GPU may have no room for it.
+                is_on_gpu = not isinstance(memory, Tensor) and memory.device.type not in ("cpu", "meta")
+                self._backups[id(memory)] = (memory, memory.cpu() if is_on_gpu else memory.clone())
 
     def original(self, memory: Memory) -> Memory:
         """The memory's contents as they were at first."""
         _, contents = self._backups.get(id(memory), (memory, memory))
-        return contents
+        return contents if contents.device == memory.device else contents.to(device=memory.device)
 
     @contextmanager
     def guarding_data(self) -> Iterator[None]:
@@ -184,18 +207,34 @@ class Snapshot:
 
     # Restoring
 
-    def restore(self) -> None:
-        """Puts everything back. It writes only to what has changed."""
+    def restore(self, if_changed: Callable[[], None] | None = None) -> None:
+        """Puts back what has changed. If anything has, `if_changed` is called first."""
+        changed = [
+            (container, saved) for container, saved in self.containers if _has_changed(container, saved)
+        ]
+        filled = list(filter(None, self._empty_containers))
+        try:
+            if if_changed is not None and (changed or filled or self._guarded_tensors):
+                if_changed()
+        finally:
+            self._restore(changed, filled)
+
+    def memory_held_now(self) -> set[int]:
+        """The ids of the memory that its objects reach at present."""
+        now = Snapshot()
+        now.add(self._roots)
+        return set(now.own_memory())
+
+    def _restore(self, changed: list[tuple[Any, Any]], filled: list[Any]) -> None:
         with unobserved():
             self._restore_tensors()
         for item, kind in self._classes:
             if type(item) is not kind:
                 item.__class__ = kind
-        for container in filter(None, self._empty_containers):
+        for container in filled:
             container.clear()
-        for container, saved in self.containers:
-            if _has_changed(container, saved):
-                _refill(container, saved)
+        for container, saved in changed:
+            _refill(container, saved)
 
     def _restore_tensors(self) -> None:
         for memory, backup in self._backups.values():
@@ -205,9 +244,51 @@ class Snapshot:
         self._backups.clear()
         while self._undo:  # the earliest state of a thing is restored last
             self._undo.pop()()
-        for tensor, requires_grad, grad in self._leaves:
+        for tensor, requires_grad, grad, had_no_hooks in self._leaves:
+            if not tensor.is_leaf:  # the run changed it in place, with gradients on
+                torch._C._swap_tensor_impl(tensor, tensor.detach())
             if tensor.grad is not grad or tensor.requires_grad != requires_grad:
                 tensor.requires_grad, tensor.grad = requires_grad, grad
+            if had_no_hooks and tensor._backward_hooks:
+                tensor._backward_hooks.clear()
+
+
+class Snapshots:
+    """Those of one run. Each change is saved by the one whose objects reach the thing that changes."""
+
+    def __init__(self, snapshots: Sequence[Snapshot] = ()) -> None:
+        self.all = snapshots
+
+    def owner_of(self, memory: Memory) -> Snapshot | None:
+        """None for memory that is to stay as the run leaves it."""
+        for snapshot in self.all:
+            if id(memory) in snapshot.own_memory():
+                return snapshot
+        return None
+
+    def guard(self, tensor: Tensor, with_contents: bool = True) -> None:
+        """Before a kernel changes the tensor."""
+        memory = memory_of(tensor)
+        if snapshot := self.owner_of(memory):
+            snapshot.guard_tensor(tensor)
+            if with_contents:
+                snapshot.guard_memory(memory)
+
+    def guard_memory(self, memory: Memory) -> None:
+        """Before outside code gets the memory."""
+        if snapshot := self.owner_of(memory):
+            snapshot.guard_memory(memory)
+
+    def guard_everything(self) -> None:
+        """Before code that may change any memory."""
+        for snapshot in self.all:
+            for memory in snapshot.own_memory().values():
+                snapshot.guard_memory(memory)
+
+    def original(self, memory: Memory) -> Memory:
+        """The memory's contents as they were at first."""
+        snapshot = self.owner_of(memory)
+        return memory if snapshot is None else snapshot.original(memory)
 
 
 @cache

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from jitcount.capture.base.describe import describe
 from jitcount.capture.base.patching import storage_of
+from jitcount.capture.base.weights import scales_of
 from jitcount.graph import Op, Role, Storage
 
 # An UntypedStorage, or a tensor that has none.
@@ -23,13 +24,14 @@ Memory = Any
 
 # What a storage's contents were derived from, as bits. It tells a contraction's weights from its input.
 FROM_PARAMETER, FROM_BUFFER, FROM_INPUT = 1, 2, 4
+FROM_META = 8  # so it can never be computed
 _DERIVED_FROM = {"parameter": FROM_PARAMETER, "buffer": FROM_BUFFER, "input": FROM_INPUT}
 
 
 class Tracked(weakref.ref):
     """What the capture knows about a live storage. Calling it gives the memory, until that is freed."""
 
-    __slots__ = ("contents", "derived_from", "key", "storage", "unwritten", "weight_number")
+    __slots__ = ("contents", "derived_from", "key", "storage", "unwritten", "watch", "weight_number")
 
     key: int  # the memory's id
     storage: Storage
@@ -38,6 +40,7 @@ class Tracked(weakref.ref):
     # A weightless run computes only the kernels whose operands are all "real". Weights have values too.
     contents: Literal["real", "weights", "uncomputed"]
     unwritten: Op | None  # the op that allocated it, until some kernel writes to it
+    watch: Any  # what `UnseenWork` keeps while outside code can reach it, or None
 
 
 def memory_of(tensor: Tensor) -> Memory:
@@ -54,16 +57,23 @@ class Storages:
     `is_input` says of memory that nobody declared whether it is data; otherwise it is taken for a buffer.
     """
 
-    def __init__(self, is_input: Callable[[Memory], bool], can_replay: bool) -> None:
+    def __init__(self, is_input: Callable[[Memory], bool], can_replay: bool, is_bounded: bool) -> None:
         self.live: dict[int, Tracked] = {}  # by the memory's id
         self.clock = 0  # kernels finished
         self.existing_bytes: Counter[str] = Counter()  # there before the run, by role
+        self.released: list[tuple[int, int]] = []  # of those, what the run has freed: when, and its bytes
         self.has_meta_tensors = False
         # What a replay starts from: the memory of each storage that no kernel made.
         self.starting_memory: dict[Storage, Memory] = {}
         self._is_input = is_input
         self._can_replay = can_replay
+        self._is_bounded = is_bounded
         self._found = 0
+        self._followers: list[Callable[[Tracked], None]] = []
+
+    def tell_of_finds(self, follower: Callable[[Tracked], None]) -> None:
+        """It is called with each storage that no kernel made, other than a parameter's."""
+        self._followers.append(follower)
 
     def declare(self, tensors: Iterable[Tensor], role: Role) -> None:
         """Gives a role to tensors that are there before the run."""
@@ -71,12 +81,17 @@ class Storages:
             if type(tensor) is torch.nn.Parameter or type(tensor) is Tensor:
                 self.find(tensor, role)
             elif not torch.nn.parameter.is_lazy(tensor):
-                for part in _unwrapped(tensor):
+                for part in (*_unwrapped(tensor), *scales_of(tensor)):
                     self.find(part, role)
 
     def declare_uncomputed(self, stand_in: Tensor) -> None:
         """For a tensor that stands in for one on the meta device."""
-        self.find(stand_in).contents = "uncomputed"
+        for part in _unwrapped(stand_in):
+            self._mark_as_meta(self.find(part))
+
+    def _mark_as_meta(self, tracked: Tracked) -> None:
+        tracked.contents = "uncomputed"
+        tracked.derived_from |= FROM_META
         self.has_meta_tensors = True
 
     def find(self, tensor: Tensor, role: Role | None = None) -> Tracked:
@@ -96,7 +111,7 @@ class Storages:
         tracked.derived_from = derived_from
         tracked.weight_number = weight_number
         tracked.contents = "real"
-        tracked.unwritten = None
+        tracked.unwritten = tracked.watch = None
         self.live[tracked.key] = tracked
         return tracked
 
@@ -108,14 +123,17 @@ class Storages:
             if self._can_replay:
                 self.starting_memory[tracked.storage] = memory.clone()  # or it would never be freed
 
-    def follow_growth(self, tracked: Tracked) -> None:
-        """A kernel that writes to a tensor may resize it, as `out=` does."""
+    def follow_size(self, tracked: Tracked) -> None:
+        """The running kernel may have resized the memory, as `out=` does. That is a new allocation."""
         storage, memory = tracked.storage, tracked()
-        if memory is None or isinstance(memory, Tensor) or memory.nbytes() <= storage.nbytes:
+        if memory is None or isinstance(memory, Tensor) or memory.nbytes() == storage.nbytes:
             return
-        if storage.nbytes == 0 and storage.born is not None:
-            storage.born = self.clock
-        storage.nbytes = memory.nbytes()
+        if storage.nbytes == 0 and storage.born is not None:  # so that a replay still knows it
+            storage.born, storage.nbytes = self.clock, memory.nbytes()
+            return
+        # The contents are copied from the old to the new, so both are live for a moment.
+        self.end(storage, self.clock + 1 if memory.nbytes() else self.clock)
+        tracked.storage = Storage(memory.nbytes(), storage.role, self.clock)
 
     def reassign(self, tracked: Tracked, role: Role) -> None:
         """For a role that shows only later, as that of a gradient does."""
@@ -144,15 +162,32 @@ class Storages:
         if self._can_replay:
             self.starting_memory[tracked.storage] = memory
         if tensor.is_meta:
-            tracked.contents = "uncomputed"
-            self.has_meta_tensors = True
+            self._mark_as_meta(tracked)
         elif role == "parameter":
             tracked.contents = "weights"
+        else:
+            for follower in self._followers:
+                follower(tracked)
         return tracked
 
     def _on_free(self, tracked: Tracked) -> None:
-        if self.live.pop(tracked.key, None) is not None:
-            tracked.storage.freed = self.clock
+        if self.live.pop(tracked.key, None) is None:
+            return
+        if is_absent_weight(tracked):
+            self.existing_bytes["parameter"] -= tracked.storage.nbytes
+        else:
+            self.end(tracked.storage, self.clock)
+
+    def end(self, storage: Storage, time: int) -> None:
+        """The storage holds no memory once this many kernels have finished."""
+        storage.freed = time
+        if storage.born is None and storage.nbytes and not self._is_bounded:
+            self.released.append((time, storage.nbytes))
+
+
+def is_absent_weight(tracked: Tracked) -> bool:
+    """If the run lets go of such a one, it only held the place of a weight that was fetched."""
+    return bool(tracked.derived_from & FROM_META) and tracked.storage.role == "parameter"
 
 
 def is_wrapper(kind: type) -> bool:

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cache
+from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
-from jitcount.capture.base.describe import describe
+from jitcount.capture.base.weights import count_of, packed_weights
 from jitcount.errors import BadTypeError
 from jitcount.graph import Module
-from jitcount.values import Value
 
 _PARAMETER_CONTAINERS = (nn.ParameterList, nn.ParameterDict)
 _NO_PARENT = -1
@@ -32,7 +33,11 @@ class ModuleTree:
         self.parameters: list[Tensor] = []
         self.buffers: list[Tensor] = []
         self.parameter_sizes: list[int] = []  # of packed weights too, which are not in `parameters`
+        self.packed_bytes = 0
+        self.settled: set[int] = set()  # the ids of the parameters that had their weights from the start
         self._size_index: dict[int, int] = {}  # into `parameter_sizes`, by the parameter's id
+        self._slots: dict[tuple[int, str], int] = {}  # the same, by its module's index and its name there
+        self._new_parameters: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         if isinstance(root, nn.Module):
             self._visit(root, "", _NO_PARENT, in_script=False, ancestors=())
         else:
@@ -42,10 +47,43 @@ class ModuleTree:
             for name, model in root.items():
                 unnamed.children.append(self._visit(model, name, 0, in_script=False, ancestors=()))
 
-    def count_lazy_parameters(self) -> None:
-        """Takes the sizes again, now that lazy modules have run."""
-        for parameter in self.parameters:
-            self.parameter_sizes[self._size_index[id(parameter)]] = _size(parameter)
+    def look_again(self, index: int | None = None) -> None:
+        """Counts the parameters that have turned up since: in one module and its children, or in all."""
+        first = len(self.modules) - len(self.objects)  # an unnamed root has no object
+        indices = range(len(self.modules)) if index is None else [index, *self.modules[index].children]
+        for each in indices:
+            if each >= first:
+                for name, parameter in self._named_parameters(self.objects[each - first]):
+                    if id(parameter) not in self.settled:
+                        self._count_new(each, name, parameter)
+
+    def parameters_now(self) -> list[Tensor]:
+        """Those that the modules hold at present, which the run may have put in the place of others."""
+        return [parameter for module in self.objects for _, parameter in self._named_parameters(module)]
+
+    def _named_parameters(self, module: nn.Module) -> list[tuple[str, Tensor]]:
+        """Those of a child that the run has added count as its parent's."""
+        named: list[tuple[str, Tensor]] = [
+            (name, each) for name, each in module._parameters.items() if each is not None
+        ]
+        if not isinstance(module, torch.jit.ScriptModule):
+            for name, child in module._modules.items():
+                if child is not None and id(child) not in self.index:
+                    named += child.named_parameters(prefix=name)
+        return named
+
+    def _count_new(self, module: int, name: str, parameter: Tensor) -> None:
+        """One that takes another's place is the same weight, at the largest size that it is seen to have."""
+        index = self._slots.get((module, name))
+        if index is None:
+            is_tied = self._new_parameters.get(id(parameter)) is parameter
+            index = self._size_index[id(parameter)] if is_tied else len(self.parameter_sizes)
+            if not is_tied:
+                self.parameter_sizes.append(0)
+                self._new_parameters[id(parameter)], self._size_index[id(parameter)] = parameter, index
+            self._slots[module, name] = index
+            self.modules[module].parameters.append(index)
+        self.parameter_sizes[index] = max(self.parameter_sizes[index], count_of(parameter))
 
     def _visit(
         self, module: nn.Module, name: str, parent: int, in_script: bool, ancestors: tuple[int, ...]
@@ -73,9 +111,11 @@ class ModuleTree:
         kind: type = type(module)
         parameters = self._add_parameters(module)
         if _is_quantized(kind):
-            for weight in _packed_weights(module):
+            sizes, nbytes = packed_weights(module)
+            self.packed_bytes += nbytes
+            for size in sizes:
                 parameters.append(len(self.parameter_sizes))
-                self.parameter_sizes.append(weight.numel)
+                self.parameter_sizes.append(size)
         self.buffers += [buffer for _, buffer in module._buffers.items() if buffer is not None]
         training = bool(getattr(module, "training", False))
         watched = not in_script and _can_be_called(kind)  # TorchScript calls children without Python
@@ -86,14 +126,17 @@ class ModuleTree:
     def _add_parameters(self, module: nn.Module) -> list[int]:
         """Returns where the module's own parameters are in `parameter_sizes`."""
         indices = []
-        for _, parameter in module._parameters.items():  # a scripted module's has no values()
+        for name, parameter in module._parameters.items():  # a scripted module's has no values()
             if parameter is None:
                 continue
             if id(parameter) not in self._size_index:
                 self._size_index[id(parameter)] = len(self.parameter_sizes)
                 self.parameters.append(parameter)
-                self.parameter_sizes.append(_size(parameter))
-            indices.append(self._size_index[id(parameter)])
+                self.parameter_sizes.append(size := count_of(parameter))
+                if size:
+                    self.settled.add(id(parameter))
+            indices.append(index := self._size_index[id(parameter)])
+            self._slots[len(self.modules), name] = index
         return indices
 
 
@@ -109,6 +152,31 @@ def named_modules(root: nn.Module | Mapping[str, nn.Module]) -> dict[str, nn.Mod
     tree = ModuleTree(root)
     by_index = {tree.index[id(module)]: module for module in tree.objects}
     return {name: by_index[index] for name, index in tree.aliases.items() if index in by_index}
+
+
+def outline_of(model: nn.Module) -> list[object] | None:
+    """Enough to tell that modules, modes or parameters' shapes have changed. None if lazy ones are to."""
+    outline: list[object] = []
+    for module in all_modules(model):
+        outline.append((id(module), getattr(module, "training", None)))
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                if type(parameter) is not nn.Parameter and nn.parameter.is_lazy(parameter):
+                    return None
+                outline.append((name, parameter.shape, parameter.dtype))
+    return outline
+
+
+def all_modules(*roots: nn.Module) -> list[nn.Module]:
+    """Each once. `modules()` would spell out each name, at four times the cost."""
+    pending: list[Any] = list(roots)
+    modules = {}
+    while pending:
+        module = pending.pop()
+        if module is not None and id(module) not in modules:
+            modules[id(module)] = module
+            pending += module._modules.values()
+    return list(modules.values())
 
 
 @cache
@@ -137,18 +205,3 @@ def _can_be_called(kind: type[nn.Module]) -> bool:
 @cache
 def _is_quantized(kind: type) -> bool:
     return any(name.startswith("torch.ao.nn.") and ".quantized." in name for name in class_names(kind))
-
-
-def _packed_weights(module: nn.Module) -> list[Value]:
-    """The weights that a quantized module keeps where `parameters()` does not look."""
-    weights: list[Value] = []
-    for attribute in vars(module).values():
-        if isinstance(attribute, torch.ScriptObject):
-            weights += describe(attribute).items
-    if "Embedding" in type(module).__name__:
-        return weights[:1]  # the others are the table's scales and zero points
-    return weights
-
-
-def _size(parameter: Tensor) -> int:
-    return 0 if nn.parameter.is_lazy(parameter) else parameter.numel()

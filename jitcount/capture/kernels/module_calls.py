@@ -27,6 +27,7 @@ from jitcount.capture.base.patching import (
 from jitcount.capture.base.storages import Storages
 from jitcount.capture.base.tree import ModuleTree, is_untraceable
 from jitcount.capture.kernels.scopes import Scopes
+from jitcount.capture.kernels.threads import OtherThreads
 from jitcount.capture.kernels.unseen import UnseenWork
 from jitcount.errors import ModelError
 from jitcount.graph import ModuleCall, TensorRef
@@ -55,6 +56,7 @@ class ModuleCalls:
         scopes: Scopes,
         storages: Storages,
         unseen: UnseenWork,
+        other_threads: OtherThreads,
         pause: Pause,
         *,
         keeps_calls: bool,
@@ -66,10 +68,10 @@ class ModuleCalls:
         self._scopes = scopes
         self._storages = storages
         self._unseen = unseen
+        self._other_threads = other_threads
         self._pause = pause
         self._keeps_calls = keeps_calls
         self._explains_failures = explains_failures
-        self._depth = 0
         self._failure: tuple[BaseException, str] | None = None  # with where it arose
 
     @contextmanager
@@ -86,19 +88,19 @@ class ModuleCalls:
                 return call_impl(module, *args, **kwargs)
             caller = self._scopes.current
             try:
-                self._depth += 1
+                self._scopes.depth += 1
                 call = self._enter(module, args, kwargs)
                 if is_untraceable(module.__class__):
                     result = self._call_untraced(call_impl, module, args, kwargs)
                 else:
                     result = call_impl(module, *args, **kwargs)
-                self._leave(call, result)
+                self._leave(call, caller, result)
                 return result
             except Exception as error:
                 self._note_failure(error, module, args, kwargs)
                 raise
             finally:
-                self._depth -= 1
+                self._scopes.depth -= 1
                 self._scopes.move_to(caller)
 
         with ExitStack() as stack:
@@ -117,7 +119,7 @@ class ModuleCalls:
 
     def _note_other_thread(self, module: nn.Module) -> None:
         if id(module) in self._tree.index or getattr(module, "_is_replica", False):  # DataParallel's copies
-            self.gaps.add("modules were called in another thread, whose kernels cannot be seen")
+            self._other_threads.note_module_call()
 
     def _enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> ModuleCall | None:
         """Moves to the module's scope, and returns the call if it is to be kept."""
@@ -131,9 +133,11 @@ class ModuleCalls:
         arguments = self._references([*enumerate(args), *kwargs.items()] if kwargs else enumerate(args))
         return ModuleCall(scope, self._storages.clock, self._storages.clock, arguments, ())
 
-    def _leave(self, call: ModuleCall | None, result: Any) -> None:
-        if self._depth == 1:  # the result leaves the model, and no kernel may ever read it
+    def _leave(self, call: ModuleCall | None, caller: int, result: Any) -> None:
+        self._unseen.after_module(self._scopes.current, caller, result)
+        if self._scopes.depth == 1:  # the result leaves the model, and no kernel may ever read it
             self._unseen.check_result(result)
+            self._other_threads.after_outermost_module()
         if call is not None:
             call.stop, call.outputs = self._storages.clock, self._references(_keyed(result))
             self.calls.append(call)

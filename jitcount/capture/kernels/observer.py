@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from operator import attrgetter
+from threading import get_ident
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jitcount.capture.base.facts import FactsMemo
+from jitcount.capture.base.interrupts import deliver_interrupt
 from jitcount.capture.base.patching import Pause, TensorBase, get_tracing_state, set_tracing_state
 from jitcount.capture.base.schemas import COMPOSITE
-from jitcount.capture.base.snapshot import Snapshot
+from jitcount.capture.base.snapshot import Snapshots
 from jitcount.capture.base.storages import Storages, is_wrapper, memory_of
 from jitcount.capture.kernels.activity import ActivityOptions, observe_synapse
 from jitcount.capture.kernels.protocols import Executor, Kernel, Listener
 from jitcount.capture.kernels.scopes import Scopes
+from jitcount.capture.kernels.threads import OtherThreads
 from jitcount.capture.kernels.unseen import UnseenWork
 from jitcount.graph import Op
 
@@ -43,7 +45,8 @@ class Observer(TorchDispatchMode):
         storages: Storages,
         unseen: UnseenWork,
         executor: Executor,
-        snapshots: Sequence[Snapshot],
+        snapshots: Snapshots,
+        other_threads: OtherThreads,
         activity: ActivityOptions | None,
         listeners: Sequence[Listener],
         pause: Pause,
@@ -55,6 +58,8 @@ class Observer(TorchDispatchMode):
         self._unseen = unseen
         self._executor = executor
         self._snapshots = snapshots
+        self._other_threads = other_threads
+        self._thread = get_ident()
         self._activity = activity
         self._listeners = [listener.on_kernel for listener in listeners]
         self._pause = pause
@@ -63,6 +68,8 @@ class Observer(TorchDispatchMode):
         self, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or _NO_KEYWORDS
+        if get_ident() != self._thread:  # torch's own threads inherit modes, as for `torch.jit.fork`
+            return self._other_threads.__torch_dispatch__(func, types, args, kwargs)
         if self._pause.depth:
             return func(*args, **kwargs)
         if types and any(map(is_wrapper, types)):
@@ -88,6 +95,7 @@ class Observer(TorchDispatchMode):
             return func._op_dk(COMPOSITE, *args, **kwargs)
 
     def _observe(self, kernel: Kernel) -> Any:
+        deliver_interrupt()
         facts = kernel.facts
         offsets = self._find_operands(kernel)
         is_skipped = self._executor.should_skip(kernel)
@@ -98,7 +106,7 @@ class Observer(TorchDispatchMode):
             synapse = observe_synapse(
                 facts, kernel.args, kernel.tensors, kernel.inputs, offsets, self._activity
             )
-        if facts.written or facts.has_generator:
+        if facts.written:
             self._back_up(kernel, is_skipped)
 
         if is_skipped:
@@ -124,10 +132,9 @@ class Observer(TorchDispatchMode):
         facts, tensors = kernel.facts, kernel.tensors
         if facts.is_constant:
             self._storages.track_constant(tensors[0])
-        kernel.inputs = inputs = list(map(self._storages.find, tensors))
-        for position in facts.must_be_written:
-            if inputs[position].unwritten is not None:
-                self._unseen.before_use(inputs[position])
+        kernel.inputs = list(map(self._storages.find, tensors))
+        if self._unseen.has_suspects:
+            self._unseen.before_kernel(kernel)
         if facts.template is None:  # sparse and nested tensors have no offset
             return [0] * len(tensors)
         return list(map(_offset_of, tensors))
@@ -137,21 +144,9 @@ class Observer(TorchDispatchMode):
         facts = kernel.facts
         changes_contents = not is_skipped and (not facts.is_view or "resize" in facts.schema.name)
         for position in facts.written:
-            tracked = kernel.inputs[position]
-            if tracked.storage.born is None and (snapshot := self._snapshot_of(memory := tracked())):
-                snapshot.guard_tensor(kernel.tensors[position])
-                if changes_contents:
-                    snapshot.guard_memory(memory)
-        if facts.has_generator and (snapshot := self._snapshot_of(None)):
-            for argument in (*kernel.args, *kernel.kwargs.values()):
-                if isinstance(argument, torch.Generator):
-                    snapshot.guard_generator(argument)
-
-    def _snapshot_of(self, memory: object) -> Snapshot | None:
-        for snapshot in self._snapshots:
-            if snapshot.guards(memory):
-                return snapshot
-        return None
+            storage = kernel.inputs[position].storage
+            if storage.born is None or storage.role != "activation":  # resizing gives it a new birth
+                self._snapshots.guard(kernel.tensors[position], with_contents=changes_contents)
 
     def _track_results(self, kernel: Kernel, is_skipped: bool) -> None:
         """What the kernel made or changed now derives from all that it used."""
@@ -172,12 +167,14 @@ class Observer(TorchDispatchMode):
 
         for position in facts.written:
             tracked = inputs[position]
-            storages.follow_growth(tracked)
+            storages.follow_size(tracked)
             if facts.is_view:  # such as `t_`, which changes only the layout
                 continue
             tracked.unwritten = None
             if is_skipped:
                 tracked.contents = "uncomputed"
+            if tracked.watch is not None:
+                self._unseen.after_write(tracked)
             if tracked.storage.role != "parameter":
                 tracked.derived_from |= derived_from
                 tracked.weight_number = tracked.weight_number or weight_number

@@ -45,6 +45,12 @@ class Executor(Protocol):
     def before_read(self, tracked: Tracked, how: str, exports: bool) -> None:
         """Code outside the dispatcher is about to read this storage, or to be handed its memory."""
 
+    def before_read_elsewhere(self, tracked: Tracked) -> None:
+        """Another thread, in which this is called, is about to read this storage."""
+
+    def before_unseen_code(self, why: str) -> None:
+        """Code outside the dispatcher is about to run, and may read any storage."""
+
     def saw_unseen_work(self, tracked: Tracked) -> None:
         """Code outside the dispatcher has written this storage."""
 
@@ -61,6 +67,12 @@ class RunForReal:
         raise NotImplementedError
 
     def before_read(self, tracked: Tracked, how: str, exports: bool) -> None:
+        """The values are there."""
+
+    def before_read_elsewhere(self, tracked: Tracked) -> None:
+        """The values are there."""
+
+    def before_unseen_code(self, why: str) -> None:
         """The values are there."""
 
     def saw_unseen_work(self, tracked: Tracked) -> None:

@@ -1,44 +1,50 @@
-"""Catches the ways of reading a tensor's data that bypass the dispatcher."""
+"""Catches the ways of reaching a tensor's data that bypass the dispatcher."""
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from jitcount.capture.base.patching import Pause, patched
-from jitcount.capture.base.storages import Storages, memory_of
+from jitcount.capture.base.frames import mentions
+from jitcount.capture.base.patching import Pause, TensorBase, patched, unobserved
+from jitcount.capture.base.snapshot import Snapshots
+from jitcount.capture.base.storages import Memory, Storages, memory_of
 from jitcount.capture.kernels.protocols import Executor, Kernel
-from jitcount.capture.kernels.scopes import Scopes
 from jitcount.capture.kernels.unseen import UnseenWork
 from jitcount.graph import Op
 
 # `torch.tensor([a, b])` calls the scalar conversions with dispatch modes switched off.
 _READERS = ("tolist", "__repr__", "item", "__bool__", "__int__", "__float__", "__complex__", "__index__")
+_PYTHON_LOOPS = ("apply_", "map_", "map2_")
+_TO_OUTSIDE_CODE = ("numpy", "__dlpack__", "data_ptr")
 # These hand out the memory itself, so it may also change unseen.
-_TO_ARRAYS = ("numpy", "__dlpack__")
-_EXPORTERS = (*_TO_ARRAYS, "data_ptr", "untyped_storage", "apply_", "map_", "map2_")
+_EXPORTERS = (*_TO_OUTSIDE_CODE, *_PYTHON_LOOPS, "untyped_storage")
+_LEAVING = (*_TO_OUTSIDE_CODE, *_PYTHON_LOOPS, "tolist")  # what becomes of the data is watched
 
 
 class Readers:
     """Tells the executor before a value is read, and notes whether values could have steered the run."""
 
     def __init__(
-        self, scopes: Scopes, storages: Storages, unseen: UnseenWork, executor: Executor, pause: Pause
+        self, storages: Storages, unseen: UnseenWork, executor: Executor, snapshots: Snapshots, pause: Pause
     ) -> None:
         self.read_values = False
         self.drew_random = False
-        self._scopes = scopes
         self._storages = storages
         self._unseen = unseen
         self._executor = executor
+        self._snapshots = snapshots
         self._pause = pause
         self._thread = threading.get_ident()
+        self._is_handing_out = False
 
     def on_kernel(self, op: Op, kernel: Kernel) -> None:
         """Kernels read values too, as `nonzero` does."""
@@ -54,6 +60,7 @@ class Readers:
         with (
             patched(Tensor, tensor_split=self._watched_split(Tensor.tensor_split), **methods),
             patched(torch, tensor_split=self._watched_split(torch.tensor_split)),
+            patched(torch.UntypedStorage, data_ptr=self._watched_address(), resize_=self._watched_resize()),
         ):
             yield
 
@@ -63,7 +70,13 @@ class Readers:
         @wraps(original)  # a recording names functions by what they call themselves
         def read(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
             self._before_read(tensor, name)
-            return original(tensor, *args, **kwargs)
+            # A `__torch_function__` calls the method a second time.
+            if name not in _LEAVING or self._is_handing_out or not self._is_seen():
+                return original(tensor, *args, **kwargs)
+            with patched(self, _is_handing_out=True):
+                result = original(tensor, *args, **kwargs)
+            self._after_leaving(tensor, name, result, caller=sys._getframe(1))
+            return result
 
         return read
 
@@ -79,13 +92,74 @@ class Readers:
 
         return tensor_split
 
+    def _watched_address(self) -> Callable[[Memory], int]:
+        original = torch.UntypedStorage.data_ptr
+
+        def data_ptr(memory: Memory) -> int:
+            tracked = self._storages.live.get(id(memory))
+            if tracked is not None and self._is_seen():
+                self._executor.before_read(tracked, "UntypedStorage.data_ptr", exports=True)
+                self._snapshots.guard_memory(memory)
+                self._unseen.hand_out(tracked)
+            return original(memory)
+
+        return data_ptr
+
+    def _watched_resize(self) -> Callable[[Memory, int], Memory]:
+        original = torch.UntypedStorage.resize_
+
+        def resize_(memory: Memory, nbytes: int) -> Memory:
+            if not self._is_seen() or nbytes == memory.nbytes():
+                return original(memory, nbytes)
+            self._executor.before_unseen_code("a storage is resized")
+            with unobserved():
+                view = torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
+                self._storages.find(view)
+            self._snapshots.guard_memory(memory)
+            with unobserved():
+                original(memory, nbytes)
+            # The graph knows allocations by their kernels. The observer sees the new size in this free one.
+            TensorBase.resize_(view, nbytes)
+            return memory
+
+        return resize_
+
+    def _is_seen(self) -> bool:
+        """Whether a kernel would now reach the observer."""
+        is_ours = threading.get_ident() == self._thread and not self._pause.depth
+        return is_ours and torch._C._len_torch_dispatch_stack() > 0 and not _are_modes_off()
+
     def _before_read(self, tensor: Tensor, method: str) -> None:
-        if self._pause.depth:
+        is_elsewhere = threading.get_ident() != self._thread
+        if self._pause.depth and not is_elsewhere:
             return
         self.read_values = True
-        if method in _TO_ARRAYS and threading.get_ident() == self._thread:
-            self._unseen.note_export(self._scopes.current)
         with torch._C.DisableTorchFunction():
-            tracked = self._storages.live.get(id(memory_of(tensor)))
-        if tracked is not None:
+            memory = memory_of(tensor)
+        tracked = self._storages.live.get(id(memory))
+        if tracked is not None and is_elsewhere:
+            self._executor.before_read_elsewhere(tracked)
+        elif tracked is not None:
             self._executor.before_read(tracked, f"Tensor.{method}", exports=method in _EXPORTERS)
+        if method in _TO_OUTSIDE_CODE or method in _PYTHON_LOOPS:
+            self._snapshots.guard_memory(memory)
+
+    def _after_leaving(self, tensor: Tensor, method: str, result: object, caller: FrameType) -> None:
+        if method == "tolist":
+            self._unseen.note_export(tensor, as_list=True)
+            return
+        with unobserved():
+            tracked = self._storages.find(tensor)
+        # Python code may want an address only to compare it. Compiled code, as Triton's, will use it.
+        is_launch = method == "data_ptr" and not mentions(caller, "data_ptr")
+        if is_launch or method in _PYTHON_LOOPS:
+            self._executor.before_unseen_code(f"Tensor.{method} reads a value")
+            self._unseen.add_unseen_kernel(tracked)
+            return
+        if method != "data_ptr":
+            self._unseen.note_export(tensor, as_list=False)
+        self._unseen.hand_out(tracked, array=result if method == "numpy" else None)
+
+
+def _are_modes_off() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)

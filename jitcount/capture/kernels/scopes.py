@@ -15,6 +15,7 @@ class Scopes:
     def __init__(self, modules: list[Module]) -> None:
         self.table = [Scope(0, -1)]
         self.current = 0
+        self.depth = 0  # calls of modules that are running, those outside the model too
         self._modules = modules
         self._numbers: dict[tuple[int, int], int] = {}  # by calling scope and module
         self._followers: list[Callable[[int], None]] = []

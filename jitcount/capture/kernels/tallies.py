@@ -9,7 +9,7 @@ import torch
 
 from jitcount.capture.base.patching import unobserved
 from jitcount.capture.base.storages import Storages
-from jitcount.capture.kernels import formulas, picks, samples
+from jitcount.capture.kernels import formulas, picks, samples, score_mods
 from jitcount.capture.kernels.operands import NoValues, Operands, Tally
 from jitcount.capture.kernels.precision import allowed_precision
 from jitcount.capture.kernels.protocols import Kernel
@@ -108,6 +108,8 @@ class Tallies:
             self._tally(op, kernel, sparse_counter)
         if facts.is_contraction:
             _note_precision(op, kernel)
+            if facts.schema.name in (score_mods.FORWARD, score_mods.BACKWARD):
+                op.tallies = score_mods.tally_score_mod(kernel) or None
         elif lacks_rule and (formula := formulas.formula_for(kernel)) is not None:
             self._apply(op, kernel, formula)
 

@@ -1,88 +1,238 @@
 """Notices work that no dispatch mode sees: NumPy, Triton, C extensions.
 
-Such code gets its results into torch in two ways. It fills memory from `torch.empty`, or it makes an
-array that `torch.from_numpy` takes in. The op that made that tensor then becomes an unseen kernel, which no
-rule prices.
+Such code gets its results into torch in three ways. It writes to memory that was handed out to it, which a
+digest shows. It fills memory from `torch.empty`, which a canary shows. Or it makes memory of its own, which
+then turns up after data has left. In each case an op of the graph becomes an unseen kernel, which no rule
+prices.
 """
 
 from __future__ import annotations
 
 import ctypes
+import weakref
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from jitcount.capture.base.describe import tensors_in
-from jitcount.capture.base.patching import unobserved
+from jitcount.capture.base.frames import calling_frame, mentions, module_of
+from jitcount.capture.base.patching import address_of, unobserved
 from jitcount.capture.base.storages import Memory, Storages, Tracked, memory_of
+from jitcount.capture.kernels.digests import digest
 from jitcount.capture.kernels.protocols import Executor, Kernel
+from jitcount.capture.kernels.scopes import Scopes
 from jitcount.graph import UNSEEN_KERNEL, Call, Op, Schema
 
 _UNSEEN = Schema(UNSEEN_KERNEL)
 # Written into empty memory. If it is gone and no kernel has written there, something else has.
 _CANARY = b"\xa5\x5a\xc3\x7f"
+_LONGEST_LITERAL = 16  # elements; a list of more floats than this was computed, and not typed
+_MOST_BYTES_WATCHED_UNASKED = 1 << 26  # larger shared memory is likely a mapped data set
+_UNPLACED_GAP = "code outside torch wrote to memory that it shares with a tensor"
+
+
+@dataclass(eq=False)
+class Watch:
+    """Memory that outside code can reach."""
+
+    digest: object
+    marker: Op | None  # stands where it was last handed out; None if that was before the run
+    arrays: list[weakref.ref[object]] = field(default_factory=list)  # NumPy's views of it
+    is_lent_for_good: bool = False  # as an address, of which nobody knows when it is dropped
+    reads: int = 0
+
+
+class _Launch(NamedTuple):
+    """A call of compiled code, which asks for its operands' addresses one after the other."""
+
+    marker: Op | None
+    free_call: Call | None  # what the marker was before it was marked
+    clock: int
 
 
 class UnseenWork:
-    """Watches the memory that no kernel has written."""
+    """Watches the memory that code outside the dispatcher may write."""
 
-    def __init__(self, storages: Storages, executor: Executor) -> None:
+    def __init__(self, storages: Storages, scopes: Scopes, executor: Executor) -> None:
+        self.gaps: set[str] = set()
         self._storages = storages
+        self._scopes = scopes
         self._executor = executor
-        self._has_unwritten = False
-        self._exported_in: int | None = None  # the scope in which data last left for NumPy
+        self.has_suspects = False
+        self._last_allocation: Op | None = None
+        self._launch: _Launch | None = None  # the latest
+        self._exports: dict[int, Op | None] = {}  # by scope: the marker of data that left, and may come back
+        self._from_lists: set[int] = set()  # of those scopes, the ones in which data left as a list
 
-    def note_export(self, scope: int) -> None:
-        """Data has left for NumPy, so the next array to come back in this scope may follow from it."""
-        self._exported_in = scope
+    # What the user's code does
+
+    def _add_marker(self) -> Op | None:
+        """An op that costs nothing, at this place in the graph. None if a mode above ours has taken it."""
+        self._last_allocation = None
+        torch.empty(0, dtype=torch.uint8, device="cpu")
+        return self._last_allocation
+
+    def add_unseen_kernel(self, operand: Tracked | None = None) -> None:
+        """Outside code is certain to run here."""
+        if self._launch is None or self._launch.clock != self._storages.clock or operand is None:
+            marker = self._add_marker()
+            self._launch = _Launch(marker, None if marker is None else marker.call, self._storages.clock)
+            self._mark_unseen(marker)
+        if operand is not None and operand.unwritten is not None:
+            # The op that made its result stands for it better, since that has the result's shape.
+            if self._launch.marker is not None and self._launch.free_call is not None:
+                self._launch.marker.call = self._launch.free_call
+            self._mark_unseen(operand.unwritten)
+            operand.unwritten = None
+
+    def hand_out(self, tracked: Tracked, array: object = None) -> None:
+        """Outside code has got this memory: as a NumPy array, or else as an address."""
+        memory = tracked()
+        if memory is None or not _has_bytes(memory):
+            return
+        self._check_digest(tracked)
+        watch = tracked.watch = tracked.watch or Watch(digest(memory), None)
+        watch.marker, watch.reads = self._add_marker(), 0
+        if array is None:
+            watch.is_lent_for_good = True
+        else:
+            watch.arrays = [each for each in watch.arrays if each() is not None] + [weakref.ref(array)]
+        self.has_suspects = True
+
+    def note_export(self, tensor: Tensor, as_list: bool) -> None:
+        """Data has left, so a tensor that turns up within this module's call may follow from it."""
+        with unobserved():
+            elements = tensor.numel()
+        if elements > (_LONGEST_LITERAL if as_list else 1):
+            self._exports[self._scopes.current] = self._add_marker()
+            if as_list:
+                self._from_lists.add(self._scopes.current)
+
+    def after_module(self, scope: int, caller: int, result: object) -> None:
+        """Data that left in a call is forgotten with it, unless the call returned no tensor in its place."""
+        if scope != caller and scope in self._exports:
+            marker = self._exports.pop(scope)
+            self._from_lists.discard(scope)
+            if not tensors_in(result):
+                self._exports[caller] = marker
+
+    # What kernels do
 
     def after_allocation(self, op: Op, kernel: Kernel) -> None:
         """For a kernel that gives memory which it did not fill."""
         if kernel.facts.is_constant:
-            if self._exported_in == op.scope and kernel.tensors[0].numel() > 1:
-                self._exported_in = None
-                _mark_unseen(op)
+            self._after_constant(op, kernel.tensors[0], kernel.inputs[0])
             return
+        self._last_allocation = op
         for tensor, tracked in zip(kernel.outputs, kernel.results):
-            if tracked.storage.nbytes and not tensor.is_meta:
+            if tracked.storage.nbytes and not tensor.is_meta and not _may_hold_arguments(tensor):
                 tracked.unwritten = op
-                self._has_unwritten = True
+                self.has_suspects = True
                 if type(tensor) is Tensor:
                     for address in _canary_addresses(tracked()):
                         ctypes.memmove(address, _CANARY, len(_CANARY))
 
-    def before_use(self, tracked: Tracked) -> None:
-        """A kernel is about to read memory that no kernel wrote."""
-        self._check(tracked)
-        tracked.unwritten = None
+    def _after_constant(self, op: Op, tensor: Tensor, tracked: Tracked) -> None:
+        is_array = not _is_torchs_own(tracked())
+        was_computed = self._from_lists and tensor.is_floating_point() and tensor.numel() > _LONGEST_LITERAL
+        if self._exports and ((is_array and tensor.numel() > 1) or was_computed):
+            self._take_export()
+            self._mark_unseen(op)
+        if is_array:
+            self._watch_shared(tracked)
+
+    def on_found(self, tracked: Tracked) -> None:
+        """Memory has turned up that no kernel made. It may be NumPy's, or have come by DLPack."""
+        if not _is_torchs_own(tracked()):
+            if self._exports:
+                self._mark_unseen(self._take_export())
+            self._watch_shared(tracked)
+
+    def _take_export(self) -> Op | None:
+        scope, marker = self._exports.popitem()
+        self._from_lists.discard(scope)
+        return marker
+
+    def _watch_shared(self, tracked: Tracked) -> None:
+        memory = tracked()
+        if tracked.watch is None and tracked.contents == "real" and is_watched_unasked(memory):
+            tracked.watch = Watch(digest(memory), None, is_lent_for_good=True)
+            self.has_suspects = True
+
+    def before_kernel(self, kernel: Kernel) -> None:
+        """Looks at the operands, before the kernel can change them."""
+        facts = kernel.facts
+        for position in facts.used:
+            tracked = kernel.inputs[position]
+            watch = tracked.watch
+            if watch is not None:
+                watch.reads += 1
+                # A change stays until a kernel writes, so reads can look ever more seldom.
+                if position in facts.written or watch.reads.bit_count() == 1:
+                    self._check_digest(tracked)
+        for position in facts.must_be_written:
+            tracked = kernel.inputs[position]
+            if tracked.unwritten is not None:
+                self._check_canary(tracked)
+                tracked.unwritten = None
+
+    def after_write(self, tracked: Tracked) -> None:
+        """A kernel has changed watched memory."""
+        if tracked.contents == "uncomputed" or not _has_bytes(tracked()):
+            tracked.watch = None
+        else:
+            tracked.watch.digest = digest(tracked())
+
+    # At the end
 
     def check_result(self, result: object) -> None:
         """To return a tensor is to use it, though no kernel may ever read it."""
-        if not self._has_unwritten:
+        if not self.has_suspects:
             return
         with unobserved():
             for tensor in tensors_in(result):
                 tracked = self._storages.live.get(id(memory_of(tensor)))
                 if tracked is not None:
-                    self._check(tracked)
+                    self._check_digest(tracked)
+                    self._check_canary(tracked)
 
     def check_survivors(self) -> None:
         """At the end of the run. Memory that is merely kept may well be empty, so only a canary can tell."""
-        for tracked in self._unwritten():
-            memory = tracked()
-            if memory is not None and _canary_addresses(memory):
-                self._check(tracked)
+        for tracked in self._suspects():
+            self._check_digest(tracked)
+            if tracked.unwritten is not None and _canary_addresses(tracked()):
+                self._check_canary(tracked)
 
     def undecided_ops(self) -> set[Op]:
-        """The allocations that may yet turn out to be unseen kernels."""
-        return {tracked.unwritten for tracked in self._unwritten() if tracked.unwritten is not None}
+        """The ops that may yet turn out to be unseen kernels."""
+        ops = {*self._exports.values(), self._last_allocation}
+        for tracked in self._suspects():
+            ops.add(tracked.unwritten)
+            if tracked.watch is not None:
+                ops.add(tracked.watch.marker)
+        return {op for op in ops if op is not None}
 
-    def _unwritten(self) -> list[Tracked]:
-        if not self._has_unwritten:
+    def _suspects(self) -> list[Tracked]:
+        if not self.has_suspects:
             return []
-        return [tracked for tracked in list(self._storages.live.values()) if tracked.unwritten is not None]
+        return [each for each in list(self._storages.live.values()) if each.unwritten or each.watch]
 
-    def _check(self, tracked: Tracked) -> None:
+    def _check_digest(self, tracked: Tracked) -> None:
+        watch, memory = tracked.watch, tracked()
+        if watch is None or memory is None or not _has_bytes(memory):
+            return
+        before, watch.digest = watch.digest, digest(memory)
+        if not watch.is_lent_for_good and all(array() is None for array in watch.arrays):
+            tracked.watch = None
+        if watch.digest == before:
+            return
+        self._mark_unseen(tracked.unwritten or watch.marker)
+        tracked.unwritten = None
+        self._executor.saw_unseen_work(tracked)
+
+    def _check_canary(self, tracked: Tracked) -> None:
         """Where there is no canary, as on a GPU, memory that is used is taken to have been written."""
         allocation, memory = tracked.unwritten, tracked()
         if allocation is None or memory is None:
@@ -91,23 +241,47 @@ class UnseenWork:
         if addresses and all(ctypes.string_at(address, len(_CANARY)) == _CANARY for address in addresses):
             return
         tracked.unwritten = None
-        _mark_unseen(allocation)
+        self._mark_unseen(allocation)
         self._executor.saw_unseen_work(tracked)
 
+    def _mark_unseen(self, op: Op | None) -> None:
+        if op is None:
+            self.gaps.add(_UNPLACED_GAP)
+        else:
+            op.call = Call(_UNSEEN, op.call.inputs, op.call.outputs)
 
-def _mark_unseen(op: Op) -> None:
-    op.call = Call(_UNSEEN, op.call.inputs, op.call.outputs)
+
+def is_watched_unasked(memory: Memory) -> bool:
+    """Whether it is shared with another library already, and is small enough for its digest to be taken."""
+    is_shared = _has_bytes(memory) and not _is_torchs_own(memory)
+    return is_shared and memory.nbytes() <= _MOST_BYTES_WATCHED_UNASKED
+
+
+def _is_torchs_own(memory: Memory) -> bool:
+    """Memory that torch has taken from NumPy or another library, or has shared with it, cannot be resized."""
+    return isinstance(memory, Tensor) or memory.resizable()
+
+
+def _has_bytes(memory: Memory) -> bool:
+    return not isinstance(memory, Tensor) and memory.nbytes() > 0 and memory.device.type != "meta"
+
+
+def _may_hold_arguments(tensor: Tensor) -> bool:
+    """torch's own C++ makes a vector in this way from a list of numbers, as `ctc_loss` does."""
+    if tensor.dim() != 1 or not tensor.is_cpu:
+        return False
+    caller = calling_frame()
+    is_torch = module_of(caller).startswith("torch.") or mentions(caller, "ctc_loss")
+    return is_torch and not mentions(caller, "empty", "empty_like", "new_empty", "empty_strided")
 
 
 def _canary_addresses(memory: Memory) -> list[int]:
     """The start, middle and end of host memory. In deterministic mode, its contents must stay."""
-    if (
-        isinstance(memory, Tensor)
-        or memory.device.type != "cpu"
-        or torch.are_deterministic_algorithms_enabled()
-    ):
+    if memory is None or isinstance(memory, Tensor):
+        return []
+    if memory.device.type != "cpu" or torch.are_deterministic_algorithms_enabled():
         return []
     last = memory.nbytes() // len(_CANARY) - 1
     if last < 0:
         return []
-    return [memory.data_ptr() + place * len(_CANARY) for place in {0, last // 2, last}]
+    return [address_of(memory) + place * len(_CANARY) for place in {0, last // 2, last}]

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from jitcount.capture.base.describe import Layout, is_strided, map_leaves, tensors_in
 from jitcount.capture.base.facts import KernelFacts
+from jitcount.capture.base.interrupts import deliver_interrupt
 from jitcount.capture.base.patching import storage_of
 from jitcount.capture.base.random_state import TorchRandomState
 from jitcount.capture.base.storages import Memory
+from jitcount.capture.weightless.placeholders import placeholder
 from jitcount.graph import Op, Storage
 from jitcount.values import Value
 
@@ -33,6 +35,7 @@ def replay(
     steps: Sequence[Step], starting_contents: Callable[[Storage], Memory], wanted: Collection[Storage]
 ) -> dict[Storage, Memory]:
     """Runs the steps on memory of their own, and returns what the wanted storages hold at the end."""
+    steps = _needed_for(wanted, steps)
     last_use = {}
     for index, step in enumerate(steps):
         last_use.update(dict.fromkeys((*step.op.reads, *step.op.writes), index))
@@ -40,6 +43,7 @@ def replay(
     present_state = TorchRandomState()
     try:
         for index, step in enumerate(steps):
+            deliver_interrupt()
             _run(step, contents, starting_contents)
             for storage in (*step.op.reads, *step.op.writes):
                 if last_use[storage] == index and storage not in wanted:
@@ -49,16 +53,29 @@ def replay(
     return contents
 
 
+def _needed_for(wanted: Collection[Storage], steps: Sequence[Step]) -> list[Step]:
+    needed, kept = set(wanted), []
+    for step in reversed(steps):
+        op = step.op
+        changed = (*op.writes, *(op.reads[position] for position in step.facts.written))
+        if not needed.isdisjoint(changed):
+            needed.update(op.reads[position] for position in step.facts.used)
+            kept.append(step)
+    return kept[::-1]
+
+
 def _run(step: Step, contents: dict[Storage, Memory], starting_contents: Callable[[Storage], Memory]) -> None:
     facts, op = step.facts, step.op
     for position in facts.written:
         storage = op.reads[position]
         if storage not in contents:  # the model's own memory must not change a second time
             contents[storage] = starting_contents(storage).clone()
-    places = zip(op.reads, op.offsets)
+    places = enumerate(zip(op.reads, op.offsets))
 
     def next_operand(layout: Layout) -> Tensor:
-        storage, offset = next(places)
+        position, (storage, offset) = next(places)
+        if position not in facts.used and position not in facts.written:  # only its layout matters
+            return placeholder(layout)
         memory = contents[storage] if storage in contents else starting_contents(storage)
         empty = torch.empty(0, dtype=layout.dtype, device=layout.device)
         return empty.set_(memory, offset, layout.shape, layout.strides)

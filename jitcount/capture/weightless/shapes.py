@@ -11,15 +11,18 @@ four ways to learn them, and `predict` takes the cheapest that is sure for the o
 
 from __future__ import annotations
 
+from itertools import zip_longest
 from math import prod
+from typing import Any
 
 import numpy as np
+import torch
 
 from jitcount.capture.base.describe import Layout, map_leaves, tensors_in
 from jitcount.capture.base.facts import KernelFacts
 from jitcount.capture.weightless.layout_rules import from_rule
 from jitcount.capture.weightless.miniatures import from_miniatures
-from jitcount.capture.weightless.placeholders import placeholder
+from jitcount.capture.weightless.placeholders import placeholder, real_device
 from jitcount.capture.weightless.trials import (
     NoShapeRule,
     Oversized,
@@ -34,12 +37,18 @@ from jitcount.handles.attention import HEADS_FIRST
 from jitcount.handles.elementwise import is_elementwise
 from jitcount.handles.registry import family, names
 
-__all__ = ["NoShapeRule", "Oversized", "SameAsOperand", "placeholder", "predict"]
+__all__ = ["NoShapeRule", "Oversized", "SameAsOperand", "has_large_result", "placeholder", "predict"]
 
 _META_KNOWS_STRIDES = names(
     """
     max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d upsample_nearest2d
     upsample_bilinear2d upsample_bicubic2d constant_pad_nd repeat topk _scaled_mm
+    """
+)
+_FACTORIES = names(
+    """
+    zeros ones full eye arange linspace rand randn randint zeros_like ones_like full_like new_zeros new_ones
+    new_full
     """
 )
 # Miniatures give only strides and dtypes. The shapes of these follow from broadcasting, as elementwise ones
@@ -57,6 +66,38 @@ _SHAPE_BY_META = names(HEADS_FIRST) | names(
 )
 # A model on the meta device may not fit the machine, so its trials are limited to operands of this size.
 _MOST_TRIAL_BYTES_FOR_META_MODELS = 1 << 28
+_LARGE_RESULT = 1 << 24  # elements
+
+
+def has_large_result(facts: KernelFacts) -> bool:
+    """Whether the kernel is worth skipping though it needs no weights."""
+    if facts.is_view or facts.only_allocates or facts.reads_values or _bound_on_result(facts) < _LARGE_RESULT:
+        return False
+    try:
+        results = tensors_in(_run_on_meta(facts))
+    except Exception:  # it has no meta kernel, so it could not be skipped either
+        return False
+    return any(tensor.numel() >= _LARGE_RESULT for tensor in results)
+
+
+def _bound_on_result(facts: KernelFacts) -> float:
+    """The product of the operands' sizes and of the whole numbers, which spares most kernels a trial."""
+    shapes = [tensor.dims for value in facts.inputs for tensor in value.tensors()]
+    if is_elementwise(facts.schema):
+        return prod(max(sizes) for sizes in zip_longest(*map(reversed, shapes), fillvalue=1))
+    numbers = [
+        each.value for value in facts.inputs for each in (value, *value.items) if each.kind == "constant"
+    ]
+    factors = [*map(prod, shapes), *(abs(number) for number in numbers if type(number) is int)]
+    bound = prod(max(factor, 1) for factor in factors)
+    return bound**2 if facts.schema.name == "aten::eye" else bound
+
+
+def _run_on_meta(facts: KernelFacts) -> Any:
+    args, kwargs = map_leaves(facts.template, Layout, on_meta)
+    if "device" in facts.schema.arguments:
+        kwargs["device"] = torch.device("meta")
+    return facts.func(*args, **kwargs)
 
 
 def predict(facts: KernelFacts, has_meta_tensors: bool) -> Prediction:
@@ -68,6 +109,8 @@ def predict(facts: KernelFacts, has_meta_tensors: bool) -> Prediction:
     operands: list[Layout] = []
     map_leaves(facts.template, Layout, operands.append)
 
+    if name in _FACTORIES and not facts.written:
+        return _from_factory(facts, operands)
     if not name.startswith("aten::") or name in _META_KNOWS_STRIDES:
         return from_meta(facts, operands)
     prediction = from_rule(name, facts)
@@ -83,6 +126,13 @@ def predict(facts: KernelFacts, has_meta_tensors: bool) -> Prediction:
     if has_meta_tensors and operand_bytes > _MOST_TRIAL_BYTES_FOR_META_MODELS:
         return from_meta(facts, operands)
     return from_zeros(facts)
+
+
+def _from_factory(facts: KernelFacts, operands: list[Layout]) -> Layout:
+    """These are told a size, so neither miniatures nor zeros would make their trial any smaller."""
+    _, kwargs = facts.template
+    device = kwargs.get("device") or (operands[0].device if operands else torch.device("cpu"))
+    return Layout.of(_run_on_meta(facts))._replace(device=real_device(device))
 
 
 def _shapes_for_miniatures(

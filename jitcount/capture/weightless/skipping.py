@@ -3,33 +3,48 @@
 Whether a model will need a value cannot be known beforehand, and its Python code should run only once. So
 every kernel is logged. At the first need the log is replayed, each uncomputed tensor is filled in place,
 and the run goes on for real.
+
+Large results that need no weights, such as long masks, are skipped too. If only those are needed, only they
+are worked out, and the run stays weightless.
 """
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from msgspec import Struct
 from torch import Tensor
 
-from jitcount.capture.base.describe import Layout, is_ordinary, map_leaves
-from jitcount.capture.base.patching import Pause, storage_of, unobserved
+from jitcount.capture.base.describe import Layout, map_leaves
+from jitcount.capture.base.facts import KernelFacts
+from jitcount.capture.base.patching import Pause, unobserved
 from jitcount.capture.base.random_state import TorchRandomState
-from jitcount.capture.base.snapshot import Snapshot
-from jitcount.capture.base.storages import Memory, Storages, Tracked
+from jitcount.capture.base.snapshot import Snapshots
+from jitcount.capture.base.storages import FROM_META, FROM_PARAMETER, Memory, Storages, Tracked
 from jitcount.capture.kernels.protocols import Kernel
 from jitcount.capture.kernels.scopes import Scopes
+from jitcount.capture.weightless.leaks import find_leaks, move_to_meta
 from jitcount.capture.weightless.replay import Step, replay
-from jitcount.capture.weightless.shapes import NoShapeRule, Oversized, SameAsOperand, placeholder, predict
+from jitcount.capture.weightless.seals import is_broken_seal, seal, unseal
+from jitcount.capture.weightless.shapes import (
+    NoShapeRule,
+    Oversized,
+    SameAsOperand,
+    has_large_result,
+    placeholder,
+    predict,
+)
 from jitcount.errors import ValuesAbsentError
 from jitcount.graph import Call, Op, Storage
+from jitcount.handles.registry import names
 
 # With a mask that was computed, they only move data, so they can run on uncomputed memory.
 _MASKED_LOOKUPS = ("aten::index", "aten::masked_select")
+# They compute nothing, but ask for the memory's address.
+_NEED_ADDRESS = names("set_ resize_ resize_as_ is_pinned record_stream")
 _LONGEST_REASON = 200
 
 
@@ -47,16 +62,17 @@ class _Prediction(Struct):
 class Weightless:
     """An executor that skips what it can, and a listener that logs kernels for the replay."""
 
-    def __init__(self, storages: Storages, scopes: Scopes, snapshot: Snapshot, pause: Pause) -> None:
+    def __init__(self, storages: Storages, scopes: Scopes, snapshots: Snapshots, pause: Pause) -> None:
         self.why_real: str | None = None  # once it is set, values were computed after all
         self._storages = storages
         self._scopes = scopes
-        self._snapshot = snapshot
+        self._snapshots = snapshots
         self._pause = pause
         self._steps: list[Step] = []
         self._random_state: TorchRandomState | None = None  # before the latest random kernel
         self._can_replay = True
         self._fatal: BaseException | None = None
+        self._sealed_from_before: list[Memory] = []  # the user's, which must not stay sealed
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -64,12 +80,19 @@ class Weightless:
         fills = torch._C._get_deterministic_fill_uninitialized_memory()
         torch._C._set_deterministic_fill_uninitialized_memory(False)
         try:
+            for tracked in self._storages.live.values():
+                if tracked.contents == "uncomputed":  # a stand-in
+                    self._seal(tracked)
             yield
         finally:
+            for memory in self._sealed_from_before:
+                unseal(memory)
             torch._C._set_deterministic_fill_uninitialized_memory(fills)
 
-    def raise_if_fatal(self) -> None:
-        """Raises again what has ended the run, in case the model swallowed it."""
+    def raise_if_fatal(self, error: Exception | None = None) -> None:
+        """Raises what has ended the run, in case the model swallowed it, or failed on a seal with `error`."""
+        if self._fatal is None and is_broken_seal(error):
+            self._give_up("code outside the dispatcher reads a value")
         if self._fatal is not None:
             raise self._fatal
 
@@ -89,17 +112,37 @@ class Weightless:
                 uses_weights = True
         if facts.is_random:
             self._random_state = TorchRandomState()
+        if facts.schema.name in _NEED_ADDRESS:
+            _unseal_operands(kernel)
 
         if facts.template is None:  # it could not be replayed, so no later value could be worked out
-            self._need_values(f"{facts.schema.name} has no shape rule", lacks_values)
+            self._go_real(f"{facts.schema.name} has no shape rule", _used(kernel))
             return False
-        if not uses_weights or (facts.reads_values and not lacks_values):
+        if facts.written and not facts.is_view and self._writes_for_good(kernel):
+            self._go_real(f"{facts.schema.name} writes to a tensor outside the model", _used(kernel))
+            return False
+        if facts.reads_values and not lacks_values:
+            return False
+        if not uses_weights and (facts.is_large is False or not self._is_large(facts)):
             return False
         obstacle = self._obstacle(kernel)
-        if obstacle is not None:
-            self._need_values(f"{facts.schema.name} {obstacle}", lacks_values)
+        if obstacle is None:
+            return True
+        self._need_values(f"{facts.schema.name} {obstacle}", _used(kernel))
+        return False
+
+    def _is_large(self, facts: KernelFacts) -> bool:
+        if facts.is_large is None:
+            with unobserved():
+                facts.is_large = has_large_result(facts)
+        return facts.is_large
+
+    def _writes_for_good(self, kernel: Kernel) -> bool:
+        """Whether it changes what will not be restored, and so must get its real values."""
+        if self._storages.has_meta_tensors:  # with those there is no real run to stay true to
             return False
-        return True
+        written = [kernel.inputs[position] for position in kernel.facts.written]
+        return any(each.storage.born is None and not self._snapshots.owner_of(each()) for each in written)
 
     def _obstacle(self, kernel: Kernel) -> str | None:
         """Why a kernel that depends on weights cannot be skipped."""
@@ -109,7 +152,7 @@ class Weightless:
             if has_mask and all(index.contents != "uncomputed" for index in inputs[1:]):
                 return None
             return "reads a value"
-        if not self._storages.has_meta_tensors:  # with those there is no real run to stay true to
+        if not self._storages.has_meta_tensors:
             if facts.is_random:
                 return "draws random numbers"  # skipping it would change all later draws
             for position in facts.written:
@@ -139,6 +182,7 @@ class Weightless:
         if facts.is_assertion:
             return None, facts.call_for(None, kernel.outputs)
         if facts.reads_values:  # a masked lookup, which is run for its shape
+            _unseal_operands(kernel)
             result = facts.func(*kernel.args, **kernel.kwargs)
             return result, facts.call_for(result, kernel.outputs)
 
@@ -159,16 +203,48 @@ class Weightless:
     def on_kernel(self, op: Op, kernel: Kernel) -> None:
         """Logs each kernel that gives or changes values."""
         facts = kernel.facts
-        if not facts.is_view and (op.writes or facts.written) and self.why_real is None:
-            self._steps.append(Step(facts, op, self._random_state if facts.is_random else None))
+        if self.why_real is not None or facts.is_view or not (op.writes or facts.written):
+            return
+        self._steps.append(Step(facts, op, self._random_state if facts.is_random else None))
+        for tracked in kernel.results:
+            if tracked.contents == "uncomputed":
+                self._seal(tracked)
+        for position in facts.written:
+            if kernel.inputs[position].contents == "uncomputed":
+                self._seal(kernel.inputs[position])
+
+    def _seal(self, tracked: Tracked) -> None:
+        memory = tracked()
+        seal(memory)
+        if tracked.storage.born is None:
+            self._sealed_from_before.append(memory)
 
     # Computing after all
 
     def before_read(self, tracked: Tracked, how: str, exports: bool) -> None:
         """A replay would miss what is written through memory that has been handed out."""
-        is_uncomputed = tracked.contents == "uncomputed"
-        if self.why_real is None and (is_uncomputed or (exports and tracked.contents == "real")):
-            self._need_values(f"{how} reads a value", is_uncomputed)
+        if self.why_real is not None:
+            return
+        if exports and tracked.contents != "weights":
+            self._go_real(f"{how} reads a value", [tracked])
+        elif tracked.contents == "uncomputed":
+            self._need_values(f"{how} reads a value", [tracked])
+
+    def before_read_elsewhere(self, tracked: Tracked) -> None:
+        """This thread's run goes on meanwhile, so the storage gets its values, and nothing else changes."""
+        memory = tracked()
+        if tracked.contents != "uncomputed" or memory is None:
+            return
+        if not self._can_compute([tracked]):
+            self._give_up("another thread reads a value")
+        with unobserved():
+            values = replay(list(self._steps), self._starting_contents, {tracked.storage})
+            self._fill(memory, values[tracked.storage])
+
+    def before_unseen_code(self, why: str) -> None:
+        """On a meta model, only the seals stand between that code and uncomputed memory."""
+        if self.why_real is None:
+            self._go_real(why, needed=[])
 
     def saw_unseen_work(self, tracked: Tracked) -> None:
         """Code outside the dispatcher may have read uncomputed memory, so its result is not to be trusted."""
@@ -176,67 +252,86 @@ class Weightless:
             self._can_replay = False
             tracked.contents = "uncomputed"
 
-    def _need_values(self, why: str, lacks_values: bool) -> None:
+    def _need_values(self, why: str, operands: list[Tracked]) -> None:
+        """If no weights are behind these, the rest of the run can stay uncomputed."""
+        needs_weights = any(tracked.derived_from & (FROM_PARAMETER | FROM_META) for tracked in operands)
+        if needs_weights or not self._compute(operands):
+            self._go_real(why, operands)
+
+    def _go_real(self, why: str, needed: list[Tracked]) -> None:
+        """Computes all that was skipped. A meta model gets only the `needed` storages, if it can."""
+        if self._storages.has_meta_tensors:
+            if not self._compute(needed):
+                self._give_up(why)
+            return
+        self.why_real = f"{why} in {self._scopes.label()}"
+        if not self._compute(list(self._storages.live.values())):
+            self._give_up(why)
+
+    def _give_up(self, why: str) -> NoReturn:
         reason = f"{why} in {self._scopes.label()}"
-        if not self._storages.has_meta_tensors:
-            self.why_real = reason
-            if not self._compute(list(self._storages.live.values())):
-                self._fatal = StartAgainForReal(reason)
-                raise self._fatal
-        elif lacks_values:
+        if self._storages.has_meta_tensors:
             self._fatal = ValuesAbsentError(
                 f"{reason}, but the model or its inputs are on the meta device and have no values; "
                 "give them real values to count this model"
             )
-            raise self._fatal
+        else:
+            self._fatal = StartAgainForReal(reason)
+        raise self._fatal
+
+    def _can_compute(self, storages: list[Tracked]) -> bool:
+        return self._can_replay and not any(tracked.derived_from & FROM_META for tracked in storages)
 
     def _compute(self, candidates: list[Tracked]) -> bool:
         """Fills the uncomputed ones among these with their real values, if that can be done."""
-        uncomputed = [
-            (tracked, memory)  # with its memory, so that none is freed meanwhile
-            for tracked in candidates
-            if tracked.contents == "uncomputed" and (memory := tracked()) is not None
-        ]
+        memories = [tracked() for tracked in candidates]  # so that none is freed meanwhile
+        uncomputed = [each for each in candidates if each.contents == "uncomputed" and each() is not None]
         if not uncomputed:
             return True
-        if not self._can_replay or self._storages.has_meta_tensors:
+        if not self._can_compute(uncomputed):
             return False
         try:
             with self._pause, unobserved():
-                values = replay(
-                    self._steps, self._starting_contents, {tracked.storage for tracked, _ in uncomputed}
-                )
-                for tracked, memory in uncomputed:
-                    self._fill(tracked, memory, values[tracked.storage])
+                values = replay(self._steps, self._starting_contents, {each.storage for each in uncomputed})
+                for tracked in uncomputed:
+                    self._fill(tracked(), values[tracked.storage])
+                    tracked.contents = "weights" if tracked.derived_from & FROM_PARAMETER else "real"
         except Exception:  # a kernel that fails on real values fails again, in its place, in a real run
             return False
+        del memories
         return True
 
     def _starting_contents(self, storage: Storage) -> Memory:
-        return self._snapshot.original(self._storages.starting_memory[storage])
+        memory = self._storages.starting_memory[storage]
+        unseal(memory)  # a skipped kernel may have been going to change it
+        return self._snapshots.original(memory)
 
-    def _fill(self, tracked: Tracked, memory: Memory, values: Memory) -> None:
-        if tracked.storage.born is None:
-            self._snapshot.guard_memory(memory)
+    def _fill(self, memory: Memory, values: Memory) -> None:
+        unseal(memory)
+        self._snapshots.guard_memory(memory)
         length = min(memory.nbytes(), values.nbytes())
         memory[:length].copy_(values[:length])
-        tracked.contents = "weights"
 
     def settle_leaks(self, survivors: list[Tracked], may_compute: bool) -> None:
         """Leaves no uncomputed tensor behind as data: each gets its values, or moves to the meta device."""
-        suspects = [
-            each for each in survivors if each.contents == "uncomputed" and each.storage.born is not None
-        ]
-        for generation in (1, 2):  # a full collection is slow, and seldom needed
-            if any(tracked() is not None for tracked in suspects):
-                gc.collect(generation)
-        leaked = [tracked for tracked in suspects if tracked() is not None]
+        leaked = find_leaks(survivors)
         if not leaked:
             return
         if may_compute and self._compute(leaked):
             self.why_real = "a tensor was kept beyond the run, by a hook or a cache"
         else:
-            _move_to_meta({tracked.key for tracked in leaked})
+            move_to_meta(leaked)
+
+
+def _used(kernel: Kernel) -> list[Tracked]:
+    """The operands whose values the kernel needs."""
+    return [kernel.inputs[position] for position in kernel.facts.used]
+
+
+def _unseal_operands(kernel: Kernel) -> None:
+    for tracked in kernel.inputs:
+        if tracked.contents == "uncomputed":
+            unseal(tracked())
 
 
 def _is_shared_with_numpy(tracked: Tracked) -> bool:
@@ -261,11 +356,3 @@ def _add_output(kernel: Kernel, predicted: Layout | SameAsOperand | Oversized) -
         tensor = predicted.placeholder()
     kernel.outputs.append(tensor)
     return tensor
-
-
-def _move_to_meta(memory_ids: set[int]) -> None:
-    """Every tensor that views one of these memories, wherever it is kept."""
-    with unobserved():
-        for item in gc.get_objects():
-            if type(item) is Tensor and is_ordinary(item) and id(storage_of(item)) in memory_ids:
-                torch._C._swap_tensor_impl(item, torch.empty_like(item, device="meta"))

@@ -6,11 +6,14 @@ one is replaced by a CPU tensor whose memory is never touched.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from jitcount.capture.base.describe import Layout
 from jitcount.capture.base.snapshot import Snapshot
+from jitcount.capture.base.storages import is_wrapper
 from jitcount.capture.weightless.shapes import placeholder
 
 
@@ -31,9 +34,18 @@ def replace_meta_tensors(snapshot: Snapshot) -> dict[int, Tensor]:
     return stand_ins
 
 
-def _stand_in_for(tensor: Tensor) -> Tensor:
-    dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor)
-    stand_in = placeholder(Layout.of(dense)._replace(device=torch.device("cpu")))
-    if isinstance(tensor, nn.Parameter):
+def _stand_in_for(tensor: Any) -> Tensor:
+    if is_wrapper(type(tensor)):  # such as torchao's, whose data and scales are tensors inside it
+        names, context = tensor.__tensor_flatten__()
+        inner = {name: _stand_in_for(getattr(tensor, name)) for name in names}
+        stand_in = type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
+    else:
+        dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor)
+        stand_in = placeholder(Layout.of(dense)._replace(device=torch.device("cpu")))
+    if not isinstance(tensor, nn.Parameter):
+        return stand_in
+    if is_wrapper(type(tensor)):
         return nn.Parameter(stand_in, tensor.requires_grad)
-    return stand_in
+    parameter = Tensor._make_subclass(type(tensor), stand_in, tensor.requires_grad)
+    parameter.__dict__ = tensor.__dict__  # the snapshot puts stand-ins into it too, and restores it
+    return parameter

@@ -1,0 +1,28 @@
+"""Who called the kernel that is running. Some of what torch does in C++ shows only in this."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+
+# They stand between a caller and the observer.
+_GO_BETWEENS = ("jitcount.", "torch._ops", "torch.utils._device", "torch.overrides")
+
+
+def calling_frame() -> FrameType:
+    """The innermost Python frame that is no go-between. Keeping it would keep its variables alive."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and module_of(frame).startswith(_GO_BETWEENS):
+        frame = frame.f_back
+    return frame
+
+
+def module_of(frame: FrameType) -> str:
+    """The name of the Python module whose code it runs."""
+    return frame.f_globals.get("__name__") or ""
+
+
+def mentions(frame: FrameType, *names: str) -> bool:
+    """Whether its function has any of these for a global, an attribute or a string."""
+    code = frame.f_code
+    return any(name in code.co_names or name in code.co_consts for name in names)

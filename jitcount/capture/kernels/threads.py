@@ -1,0 +1,145 @@
+"""Tensor work in other threads, which a dispatch mode does not see since it belongs to one."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+from jitcount.capture.base.describe import tensors_in
+from jitcount.capture.base.patching import Pause, patched
+from jitcount.capture.base.schemas import bind
+from jitcount.capture.base.snapshot import Snapshots
+from jitcount.capture.base.storages import Storages, Tracked, memory_of
+from jitcount.capture.kernels.protocols import Executor
+from jitcount.capture.kernels.scopes import Scopes
+from jitcount.handles.ignored import costs_nothing, only_moves
+
+_MODULES_GAP = "modules were called in another thread, whose kernels cannot be seen"
+_KERNELS_GAP = "tensors were worked on in another thread, whose kernels are not counted"
+_RESULTS_GAP = "tensors came from another thread, whose kernels cannot be seen"
+
+
+class OtherThreads(TorchDispatchMode):
+    """As a mode, it stands by in each thread that the run starts and in each task that it submits."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __init__(
+        self, storages: Storages, scopes: Scopes, executor: Executor, snapshots: Snapshots, pause: Pause
+    ) -> None:
+        super().__init__()
+        self.gap: str | None = None  # the most telling sign of them
+        self._storages = storages
+        self._scopes = scopes
+        self._executor = executor
+        self._snapshots = snapshots
+        self._pause = pause
+        self._thread = threading.get_ident()
+        self._is_watching = False
+        self._is_submitting = False
+        self._has_handed_over = False  # within the outermost call of a module that is running
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Within the block, it sees this thread hand work to others."""
+        start, submit, notify = (
+            threading.Thread.start,
+            ThreadPoolExecutor.submit,
+            threading.Condition.__enter__,
+        )
+
+        def start_watched(thread: Any) -> None:
+            if self._is_ours() and not self._is_submitting:  # a pool's workers outlive the run
+                self._hand_over()
+                thread.run = partial(self._run_thread, thread, vars(thread).get("run"))
+            start(thread)
+
+        def submit_watched(pool: ThreadPoolExecutor, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not self._is_ours():
+                return submit(pool, task, *args, **kwargs)
+            self._hand_over()
+            with patched(self, _is_submitting=True):
+                return submit(pool, self._stand_by, task, *args, **kwargs)
+
+        def notify_watched(condition: threading.Condition) -> bool:
+            if self._is_ours():  # queues, events, futures and barriers all pass here
+                self._hand_over()
+            return notify(condition)
+
+        with (
+            patched(self, _is_watching=True),
+            patched(threading.Thread, start=start_watched),
+            patched(ThreadPoolExecutor, submit=submit_watched),
+            patched(threading.Condition, __enter__=notify_watched),
+        ):
+            yield
+
+    def _is_ours(self) -> bool:
+        return threading.get_ident() == self._thread and not self._pause.depth
+
+    def _hand_over(self) -> None:
+        self._executor.before_unseen_code("another thread may read values")
+        self._has_handed_over = self._scopes.depth > 0
+
+    def after_outermost_module(self) -> None:
+        """Between calls, a loader's threads may well deliver tensors."""
+        self._has_handed_over = False
+
+    def on_found(self, tracked: Tracked) -> None:
+        """A thread that was running before the run shows only in the tensors that it makes."""
+        is_news = self.gap is None and not self._snapshots.owner_of(tracked())
+        if self._has_handed_over and is_news and tracked.storage.role != "parameter":
+            self.gap = _RESULTS_GAP
+
+    # In the other threads
+
+    def note_module_call(self) -> None:
+        """One of the model's modules is being called."""
+        self.gap = _MODULES_GAP
+
+    def _run_thread(self, thread: threading.Thread, own_run: Callable[[], None] | None) -> None:
+        del thread.run
+        if own_run is not None:
+            thread.run = own_run  # type: ignore[method-assign]
+        self._stand_by(thread.run)
+
+    def _stand_by(self, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        _push_mode(self)  # `with self` would set flags that belong to the whole process
+        try:
+            return task(*args, **kwargs)
+        finally:
+            _pop_mode()
+
+    def __torch_dispatch__(
+        self, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._is_watching:
+            with torch._C.DisableTorchFunction():
+                self._before_kernel(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _before_kernel(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        schema, arguments = bind(func, args, kwargs)
+        if costs_nothing(schema):
+            return
+        known = [self._storages.live.get(id(memory_of(tensor))) for tensor in tensors_in(arguments)]
+        is_loading = only_moves(schema) and not any(known)  # a loader's threads stack and pin its batches
+        if not is_loading and self.gap != _MODULES_GAP:
+            self.gap = _KERNELS_GAP
+        for tracked in filter(None, known):
+            self._executor.before_read_elsewhere(tracked)
+        for argument in schema.written:
+            for tensor in tensors_in(arguments[schema.arguments[argument]]):
+                self._snapshots.guard(tensor)

@@ -1,0 +1,30 @@
+"""Uncomputed tensors that outlive the run, as in a hook's list."""
+
+from __future__ import annotations
+
+import gc
+
+import torch
+from torch import Tensor
+
+from jitcount.capture.base.describe import is_ordinary
+from jitcount.capture.base.patching import storage_of, unobserved
+from jitcount.capture.base.storages import Tracked
+
+
+def find_leaks(survivors: list[Tracked]) -> list[Tracked]:
+    """Of the storages that were alive at the end of the run, the uncomputed ones that still are."""
+    suspects = [each for each in survivors if each.contents == "uncomputed" and each.storage.born is not None]
+    for generation in (1, 2):  # a full collection is slow, and seldom needed
+        if any(tracked() is not None for tracked in suspects):
+            gc.collect(generation)
+    return [tracked for tracked in suspects if tracked() is not None]
+
+
+def move_to_meta(leaked: list[Tracked]) -> None:
+    """Every tensor that views one of these storages, wherever it is kept."""
+    memory_ids = {tracked.key for tracked in leaked}
+    with unobserved():
+        for item in gc.get_objects():
+            if type(item) is Tensor and is_ordinary(item) and id(storage_of(item)) in memory_ids:
+                torch._C._swap_tensor_impl(item, torch.empty_like(item, device="meta"))

@@ -1,0 +1,37 @@
+"""Makes torch itself refuse to read uncomputed memory: the backstop for readers that no patch reaches.
+
+torch can do so from 2.14 on. Views and autograd still work on a sealed storage.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from jitcount.capture.base.storages import Memory
+
+_MESSAGE = "jitcount has not computed this tensor; count the model with weightless=False"
+_set_message = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
+_clear_message = getattr(torch._C, "_clear_storage_data_ptr_access_error_msg", None)
+
+CAN_SEAL = _set_message is not None and _clear_message is not None
+
+
+def seal(memory: Memory) -> None:
+    """From now on, whoever asks for its address gets an error."""
+    if _set_message is not None and CAN_SEAL:
+        _set_message(memory._cdata, _MESSAGE)
+
+
+def unseal(memory: Memory) -> None:
+    """It does no harm to memory that is not sealed."""
+    if _clear_message is not None:
+        _clear_message(memory._cdata)
+
+
+def is_broken_seal(error: BaseException | None) -> bool:
+    """Whether this error, or one that led to it, came from reading sealed memory."""
+    while error is not None:
+        if _MESSAGE in str(error):
+            return True
+        error = error.__context__
+    return False
