@@ -19,7 +19,7 @@ from jitcount.errors import BadTypeError, JitcountError
 from jitcount.graph import Graph
 from jitcount.saved import versions
 from jitcount.saved.reading import Contents, from_document
-from jitcount.saved.validation import Inconsistent
+from jitcount.saved.validation import Inconsistent, check_document
 from jitcount.saved.writing import to_document
 
 PathLike = str | os.PathLike[str]
@@ -81,7 +81,11 @@ def save(path: PathLike, graph: Graph, settings: Settings, cache_key: str | None
     """Writes the oldest format version that holds the graph, compressed if the name ends in `.gz`."""
     target = as_path(path)
     try:
-        data = versions.encode(to_document(graph, settings, cache_key)) + b"\n"
+        document = to_document(graph, settings, cache_key)
+        check_document(document)
+        data = versions.encode(document) + b"\n"
+    except Inconsistent as error:
+        raise FileError(f"cannot write {target}: it would not open again, since {error}") from error
     except UnicodeError as error:
         raise FileError(
             f"cannot write {target}: a name or constant is not valid Unicode ({error})"
