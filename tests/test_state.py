@@ -1,5 +1,6 @@
 """After an analysis, however it ends, all is as it was."""
 
+import array
 import collections
 import ctypes
 import random
@@ -162,6 +163,31 @@ def test_gradients_hooks_and_attributes_of_tensors_are_restored(engine):
     assert bool((earlier == 1).all())
     x.requires_grad_().sum().backward()
     assert bool((x.grad == 1).all())
+
+
+def test_a_cast_leaves_gradients_in_their_dtype():
+    model = with_linear(lambda self, x: self.fc.double()(x.double()))
+    model.fc(rand(3, 4)).sum().backward()
+    Analysis(model, rand(3, 4)).total()
+    assert (model.fc.bias.grad.dtype, model.fc.bias.grad.tolist()) == (torch.float32, [3] * 6)
+
+
+def test_rarer_kinds_of_state_are_restored():
+    class Slotted:
+        __slots__ = ("late",)
+
+    def forward(self, x):
+        self.fc.bias.register_post_accumulate_grad_hook(lambda bias: calls.append(bias))
+        self.slotted.late = self.chain["late"] = 1
+        self.raw.append(1), self.numbers.append(1)
+
+    calls = []
+    model = with_linear(
+        forward, slotted=Slotted(), chain=collections.ChainMap(), raw=bytearray(), numbers=array.array("i")
+    )
+    Analysis(model, rand(3, 4)).total()
+    model.fc.bias.sum().backward()
+    assert not any([calls, hasattr(model.slotted, "late"), model.chain, model.raw, model.numbers])
 
 
 def test_what_the_model_does_not_hold_is_left_as_by_a_real_run(engine):

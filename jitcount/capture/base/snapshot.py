@@ -9,11 +9,12 @@ flags and counters that go with them, would break it.
 
 from __future__ import annotations
 
+import array
 import random
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from operator import is_not
 from types import MemberDescriptorType
@@ -29,12 +30,12 @@ from jitcount.capture.base.storages import Memory, memory_of
 
 _IMMUTABLE = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device})
 _PLAIN_CONTAINERS = frozenset({dict, OrderedDict, set, list})
-_STDLIB_RECORDS = frozenset({"SimpleNamespace", "Namespace", "UserDict", "UserList"})
+_STDLIB_RECORDS = frozenset({"SimpleNamespace", "Namespace", "UserDict", "UserList", "ChainMap"})
 _LARGEST_ARRAY_COPIED = 1 << 24
 
 
-# A tensor, its requires_grad and grad, and whether it had no hooks.
-_Leaf = tuple[Tensor, bool, Tensor | None, bool]
+# A tensor, its requires_grad and its grad.
+_Leaf = tuple[Tensor, bool, Tensor | None]
 
 
 class Snapshot:
@@ -50,6 +51,7 @@ class Snapshot:
         self._empty_containers: list[Any] = []  # most are, and these need no copy
         self._classes: list[tuple[object, type]] = []  # a lazy module or parameter changes its class
         self._leaves: list[_Leaf] = []
+        self._tensor_hooks: set[int] = set()  # the ids of their tables of hooks, which torch makes at need
         self._backups: dict[int, tuple[Memory, Memory]] = {}  # by the memory's id: it, and its copy
         self._undo: list[Callable[[], object]] = []
 
@@ -83,10 +85,11 @@ class Snapshot:
         else:
             self._empty_containers.append(attributes)
         if tensor.is_leaf:
-            hooks = tensor._backward_hooks
-            self._leaves.append((tensor, tensor.requires_grad, tensor.grad, hooks is None))
-            if hooks is not None:
-                self.containers.append((hooks, dict(hooks)))
+            self._leaves.append((tensor, tensor.requires_grad, tensor.grad))
+            for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
+                if hooks is not None:
+                    self._tensor_hooks.add(id(hooks))
+                    self.containers.append((hooks, dict(hooks)))
 
     def _add_mapping(self, mapping: dict[Any, Any], pending: list[Any]) -> None:
         """Every attribute of every module passes here, so the common kinds are settled on the spot."""
@@ -120,6 +123,8 @@ class Snapshot:
         elif kind is np.ndarray:
             if item.flags.writeable and item.nbytes <= _LARGEST_ARRAY_COPIED:
                 self._undo.append(partial(np.copyto, item, item.copy()))
+        elif kind is bytearray or kind is array.array:
+            self._undo.append(partial(item.__setitem__, slice(None), item[:]))
         elif kind is torch.Generator:
             self.guard_generator(item)
         elif kind is random.Random:
@@ -144,7 +149,8 @@ class Snapshot:
         for slot in _slots(kind):
             try:
                 value = slot.__get__(item)
-            except AttributeError:  # it is not set
+            except AttributeError:
+                self._undo.append(partial(_unset, slot, item))
                 continue
             self._undo.append(partial(slot.__set__, item, value))
             pending.append(value)
@@ -157,10 +163,12 @@ class Snapshot:
             self._own_memory = self._find_memory()
         return self._own_memory
 
+    def _gradients(self) -> list[Tensor]:
+        return [grad for _, _, grad in self._leaves if grad is not None]
+
     def _find_memory(self) -> dict[int, Memory]:
-        gradients = [grad for _, _, grad, _ in self._leaves if grad is not None]
         with torch._C.DisableTorchFunction():
-            tensors = [tensor for tensor in (*self.tensors, *gradients) if not is_lazy(tensor)]
+            tensors = [tensor for tensor in (*self.tensors, *self._gradients()) if not is_lazy(tensor)]
             return {id(memory): memory for memory in map(memory_of, tensors)}
 
     def guard_generator(self, generator: torch.Generator) -> None:
@@ -196,9 +204,10 @@ class Snapshot:
     def guarding_data(self) -> Iterator[None]:
         """`tensor.data = other` is the one change to a tensor that no kernel shows."""
         inherited: Any = Tensor.data
+        gradients = set(map(id, self._gradients()))
 
         def assign(tensor: Tensor, data: Tensor) -> None:
-            if id(tensor) in self._seen:
+            if id(tensor) in self._seen or id(tensor) in gradients:
                 self.guard_tensor(tensor)
             inherited.__set__(tensor, data)
 
@@ -244,13 +253,14 @@ class Snapshot:
         self._backups.clear()
         while self._undo:  # the earliest state of a thing is restored last
             self._undo.pop()()
-        for tensor, requires_grad, grad, had_no_hooks in self._leaves:
+        for tensor, requires_grad, grad in self._leaves:
             if not tensor.is_leaf:  # the run changed it in place, with gradients on
                 torch._C._swap_tensor_impl(tensor, tensor.detach())
             if tensor.grad is not grad or tensor.requires_grad != requires_grad:
                 tensor.requires_grad, tensor.grad = requires_grad, grad
-            if had_no_hooks and tensor._backward_hooks:
-                tensor._backward_hooks.clear()
+            for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
+                if hooks and id(hooks) not in self._tensor_hooks:
+                    hooks.clear()
 
 
 class Snapshots:
@@ -304,6 +314,11 @@ def _is_data(kind: type) -> bool:
 def _slots(kind: type) -> list[MemberDescriptorType]:
     members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
     return [member for member in members if isinstance(member, MemberDescriptorType)]
+
+
+def _unset(slot: MemberDescriptorType, item: object) -> None:
+    with suppress(AttributeError):  # the run did not set it either
+        slot.__delete__(item)
 
 
 def _has_changed(container: Any, saved: Any) -> bool:
