@@ -101,6 +101,13 @@ def test_unfused_attention_adds_its_mask_in_place():
     assert recorded(step).peak_memory().peak_bytes == pytest.approx(expected, rel=0.04)
 
 
+@pytest.mark.parametrize("name", ["prod", "cumprod", "cumsum"])
+def test_a_formula_that_being_watched_changes_has_a_note(name):
+    x = rand(4, 4, requires_grad=True)
+    run = recorded(lambda: getattr(x, name)(1).sum().backward())
+    assert ("a longer way" in str(run.report())) == ("prod" in name)
+
+
 def test_a_backward_that_works_in_place_has_the_traffic_of_one():
     x = rand(ROWS, COLUMNS, requires_grad=True)
     run = recorded(lambda: x.index_select(0, FEW).sum().backward())

@@ -36,6 +36,9 @@ WRITERS = {
     "dlpack": lambda out: np.from_dlpack(out).fill(7),
     "address": lambda out: ctypes.memset(out.data_ptr(), 7, out.nbytes),
     "storage's address": lambda out: ctypes.memset(out.untyped_storage().data_ptr(), 7, out.nbytes),
+    "constant address": lambda out: ctypes.memset(
+        getattr(out, "const_data_ptr", out.data_ptr)(), 7, out.nbytes
+    ),
     "apply_": lambda out: out.apply_(lambda number: 7),
 }
 
@@ -66,6 +69,20 @@ def test_an_array_that_is_written_many_kernels_later(totals_only):
     assert run.unsupported_ops() == {UNSEEN: 1}
 
 
+@pytest.mark.parametrize("elements", [4, 2**18])
+@pytest.mark.parametrize("reads", range(7))
+def test_a_write_into_a_temporary_after_any_number_of_reads(reads, elements):
+    def forward(x):
+        y = x + 1
+        array = y.numpy()
+        for _ in range(reads):
+            y.sum()
+        array.fill(7)
+        return y.sum()
+
+    assert Analysis(op(forward), rand(elements)).unsupported_ops() == {UNSEEN: 1}
+
+
 def test_an_array_from_before_the_run():
     array = np.ones(4, np.float32)
 
@@ -94,6 +111,7 @@ RETURNS = {
     "tensor": lambda y: torch.tensor(np.tanh(y.numpy())),
     "from_dlpack": lambda y: torch.from_dlpack(np.tanh(y.numpy())),
     "frombuffer": lambda y: torch.frombuffer(np.tanh(y.numpy()), dtype=torch.float32),
+    "an array's lists": lambda y: torch.tensor(np.tanh(y.numpy()).tolist()),
     "lists": lambda y: torch.tensor([[number**2 for number in row] for row in y.tolist()]),
 }
 
@@ -129,6 +147,36 @@ def test_logging_spoils_nothing(engine, look):
     table = op(lambda y: y + torch.from_numpy(np.ones(6, np.float32)))
     analysis = Analysis(nn.Sequential(with_linear(forward), table), rand(3, 4), metric="macs", engine=engine)
     assert (analysis.total(), analysis.is_complete()) == (3 * 4 * 6, True)
+
+
+def test_an_array_that_the_model_returns_is_a_gap_if_it_was_computed():
+    assert not Analysis(op(lambda x: x.numpy() @ np.eye(4)), rand(3, 4)).is_complete()
+    assert Analysis(op(lambda x: x.numpy()[1:].T), rand(3, 4)).is_complete()
+
+
+@pytest.mark.parametrize("log", [torch.Tensor.numpy, torch.Tensor.tolist])
+@pytest.mark.parametrize("source", ["arrays", "lists", "tensors", "a loader"])
+def test_a_loop_may_log_each_result_and_load_the_next_batch(source, log):
+    data = np.ones((3, 5, 4), np.float32)
+    batches = {
+        "arrays": map(torch.from_numpy, data),
+        "lists": map(torch.tensor, data.tolist()),
+        "tensors": list(map(torch.from_numpy, data)),
+        "a loader": torch.utils.data.DataLoader(data.reshape(15, 4), batch_size=5),
+    }[source]
+    model = with_linear(lambda self, x: self.fc(x) + torch.from_numpy(np.ones(6, np.float32)))
+    with jitcount.record(model, metric="macs") as run, torch.no_grad():
+        for batch in batches:
+            log(model(batch))
+    assert (run.total(), run.is_complete()) == (15 * 4 * 6, True)
+
+
+def test_numpy_work_between_two_calls_in_a_recording_is_a_gap():
+    layer = nn.Linear(4, 4)
+    with jitcount.record(layer) as run, torch.no_grad():
+        y = layer(torch.from_numpy(np.ones((3, 4), np.float32)))
+        layer(torch.from_numpy(np.tanh(y.numpy())))
+    assert run.unsupported_ops() == {UNSEEN: 1}
 
 
 def test_a_vector_that_torch_fills_from_a_list_is_no_outside_work():
@@ -206,6 +254,38 @@ def test_tensor_work_in_another_thread_is_a_gap(engine, elsewhere):
     analysis = Analysis(model, rand(3, 4), engine=engine)
     assert not analysis.is_complete()
     assert "another thread" in str(analysis.report())
+
+
+def test_a_result_that_comes_straight_from_another_thread_is_a_gap(elsewhere):
+    assert not Analysis(op(lambda x: elsewhere(lambda: x @ x)), rand(4, 4)).is_complete()
+
+
+def test_a_thread_that_another_thread_starts_is_seen():
+    assert not Analysis(op(lambda x: in_a_thread(lambda: in_a_thread(x.exp))), rand(4)).is_complete()
+
+
+def test_numpy_in_another_thread_writes_into_a_tensor(elsewhere):
+    def forward(x):
+        y = x + 1
+        elsewhere(lambda: y.numpy().fill(7))
+        return y * 2
+
+    assert not Analysis(op(forward), rand(4)).is_complete()
+
+
+SCALE = torch.ones(4)
+
+
+def test_a_message_to_another_thread_spoils_nothing(elsewhere):
+    def forward(self, x):
+        elsewhere(str)
+        return x * SCALE * self.scale
+
+    model = Wrap(forward, scale=torch.ones(4))
+    with jitcount.record(model) as run:
+        model(rand(4))
+    assert run.is_complete()
+    assert Analysis(model, rand(4)).is_complete()
 
 
 def test_another_thread_reads_true_values_and_spoils_nothing(engine, elsewhere):

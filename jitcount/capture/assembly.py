@@ -248,6 +248,11 @@ class Capture:
         """The storages that were alive at the end of the run."""
         return self._end_timeline()
 
+    @property
+    def had_failing_kernel(self) -> bool:
+        """Whether one raised, though the model may have gone on."""
+        return self._observer.had_failing_kernel
+
     def note_changes(self) -> None:
         """Call it if the run has changed the model or its inputs, before they are restored."""
         self._subject.tree.look_again()
@@ -309,7 +314,7 @@ class Capture:
             notes.append(_OLDER_NODES_NOTE)
         if self._storages.has_meta_tensors and self._weightless is None:
             notes.append(_META_NOTE)
-        notes += self.tallies.notes()
+        notes += [*self._in_place.notes, *self.tallies.notes()]
         gaps = sorted(self._module_calls.gaps | self._unseen.gaps)
         if self._other_threads.gap is not None:
             gaps.append(self._other_threads.gap)

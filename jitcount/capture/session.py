@@ -181,6 +181,8 @@ class Session:
                 for each in subject.snapshots.all:
                     stack.enter_context(each.guarding_data())
                 capture.run(lambda: job.body(*args, **kwargs), job.uncounted)
+            if options.stays_on_meta and capture.had_failing_kernel:
+                raise ModelError("the model caught an error of the meta device, and so took another path")
             drew_outside_torch = random_state.changed_outside_torch()
         except BaseException as caught:
             error = caught

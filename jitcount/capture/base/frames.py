@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from types import FrameType
 
 # They stand between a caller and the observer.
@@ -15,6 +16,19 @@ def calling_frame() -> FrameType:
     while frame.f_back is not None and module_of(frame).startswith(_GO_BETWEENS):
         frame = frame.f_back
     return frame
+
+
+def calling_frames() -> Iterator[FrameType]:
+    """That frame, and all that it was called from."""
+    frame: FrameType | None = calling_frame()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def place_in_program() -> int:
+    """A number that is the same whenever a loop comes to this call again."""
+    return hash(tuple((id(frame.f_code), frame.f_lasti) for frame in calling_frames()))
 
 
 def module_of(frame: FrameType) -> str:

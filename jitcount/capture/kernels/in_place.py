@@ -34,6 +34,12 @@ _IN_FORMULAS = {
 _ADDING_FUNCTIONS = ("linear", "scaled_dot_product_attention")
 _PRODUCTS = ("aten::mm", "aten::bmm")
 _ADD = "aten::add"
+# Their formulas are others altogether when observed: ones that never ask whether an element is zero.
+_SLOWER_FORMULAS = ("ProdBackward0", "ProdBackward1", "CumprodBackward0")
+_SLOWER_NOTE = (
+    "While it is watched, torch takes a longer way through the backward of prod and cumprod, so their FLOPs, "
+    "traffic and peak memory can be well above those of an ordinary run."
+)
 _WATCHED = frozenset({*_IN_FORMULAS, *_PRODUCTS, _ADD})
 
 _running_node: Any = torch._C._current_autograd_node
@@ -43,6 +49,7 @@ class InPlaceKernels:
     """A listener, which must come after `Phases`."""
 
     def __init__(self, storages: Storages) -> None:
+        self.notes: set[str] = set()
         self._storages = storages
         self._node: tuple[int, int] | None = None  # the running autograd node's id and number
         self._node_began = 0
@@ -79,15 +86,15 @@ class InPlaceKernels:
             return
         if self._node != (identity := (id(node), node._sequence_nr())):
             self._node, self._node_began = identity, self._storages.clock - 1
+            if node.name() in _SLOWER_FORMULAS:
+                self.notes.add(_SLOWER_NOTE)
         if op.name not in _WATCHED or not _could_overwrite(op):
             return
         operand = op.reads[0]
         assert operand.born is not None
         if operand.born >= self._node_began:
-            if (
-                node.name().rstrip("0123456789").removesuffix("Backward")
-                in _IN_FORMULAS.get(op.name, "").split()
-            ):
+            formula = node.name().rstrip("0123456789").removesuffix("Backward")
+            if formula in _IN_FORMULAS.get(op.name, "").split():
                 self._hand_over(kernel.inputs[0])
                 _make_in_place(op, kernel)
         elif op.name == _ADD and _is_the_engines_sum(kernel.tensors[0]):

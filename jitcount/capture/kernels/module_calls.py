@@ -94,7 +94,7 @@ class ModuleCalls:
                     result = self._call_untraced(call_impl, module, args, kwargs)
                 else:
                     result = call_impl(module, *args, **kwargs)
-                self._leave(call, caller, result)
+                self._leave(call, result)
                 return result
             except Exception as error:
                 self._note_failure(error, module, args, kwargs)
@@ -133,11 +133,11 @@ class ModuleCalls:
         arguments = self._references([*enumerate(args), *kwargs.items()] if kwargs else enumerate(args))
         return ModuleCall(scope, self._storages.clock, self._storages.clock, arguments, ())
 
-    def _leave(self, call: ModuleCall | None, caller: int, result: Any) -> None:
-        self._unseen.after_module(self._scopes.current, caller, result)
+    def _leave(self, call: ModuleCall | None, result: Any) -> None:
+        self._unseen.after_module(result)
         if self._scopes.depth == 1:  # the result leaves the model, and no kernel may ever read it
             self._unseen.check_result(result)
-            self._other_threads.after_outermost_module()
+            self._other_threads.after_outermost_module(result)
         if call is not None:
             call.stop, call.outputs = self._storages.clock, self._references(_keyed(result))
             self.calls.append(call)

@@ -63,6 +63,7 @@ class Observer(TorchDispatchMode):
         self._activity = activity
         self._listeners = [listener.on_kernel for listener in listeners]
         self._pause = pause
+        self.had_failing_kernel = False
 
     def __torch_dispatch__(
         self, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: Any = None
@@ -84,6 +85,9 @@ class Observer(TorchDispatchMode):
             facts = self._memo.facts_for(func, args, kwargs, tensors)
             if not facts.decomposes:
                 return self._observe(Kernel(facts, args, kwargs, tensors, [], trace is not None, [], []))
+        except Exception:
+            self.had_failing_kernel = True
+            raise
         finally:
             pause.depth = 0
             if trace is not None:

@@ -24,7 +24,8 @@ from jitcount.graph import Op
 # `torch.tensor([a, b])` calls the scalar conversions with dispatch modes switched off.
 _READERS = ("tolist", "__repr__", "item", "__bool__", "__int__", "__float__", "__complex__", "__index__")
 _PYTHON_LOOPS = ("apply_", "map_", "map2_")
-_TO_OUTSIDE_CODE = ("numpy", "__dlpack__", "data_ptr")
+_ADDRESSES = tuple(name for name in ("data_ptr", "const_data_ptr") if hasattr(Tensor, name))
+_TO_OUTSIDE_CODE = ("numpy", "__dlpack__", *_ADDRESSES)
 # These hand out the memory itself, so it may also change unseen.
 _EXPORTERS = (*_TO_OUTSIDE_CODE, *_PYTHON_LOOPS, "untyped_storage")
 _LEAVING = (*_TO_OUTSIDE_CODE, *_PYTHON_LOOPS, "tolist")  # what becomes of the data is watched
@@ -60,6 +61,8 @@ class Readers:
         with (
             patched(Tensor, tensor_split=self._watched_split(Tensor.tensor_split), **methods),
             patched(torch, tensor_split=self._watched_split(torch.tensor_split)),
+            patched(torch, frombuffer=self._watched_import(torch.frombuffer)),
+            patched(torch._C, _from_dlpack=self._watched_import(torch._C._from_dlpack)),
             patched(torch.UntypedStorage, data_ptr=self._watched_address(), resize_=self._watched_resize()),
         ):
             yield
@@ -91,6 +94,16 @@ class Readers:
             return original(*args, **kwargs)
 
         return tensor_split
+
+    def _watched_import(self, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        @wraps(original)
+        def make_tensor(*args: Any, **kwargs: Any) -> Tensor:
+            tensor = original(*args, **kwargs)
+            if self._is_seen():
+                self._unseen.note_import(tensor)
+            return tensor
+
+        return make_tensor
 
     def _watched_address(self) -> Callable[[Memory], int]:
         original = torch.UntypedStorage.data_ptr
@@ -139,6 +152,8 @@ class Readers:
         tracked = self._storages.live.get(id(memory))
         if tracked is not None and is_elsewhere:
             self._executor.before_read_elsewhere(tracked)
+            if method in _TO_OUTSIDE_CODE or method in _PYTHON_LOOPS:
+                self._unseen.hand_out(tracked, is_elsewhere=True)
         elif tracked is not None:
             self._executor.before_read(tracked, f"Tensor.{method}", exports=method in _EXPORTERS)
         if method in _TO_OUTSIDE_CODE or method in _PYTHON_LOOPS:
@@ -151,12 +166,12 @@ class Readers:
         with unobserved():
             tracked = self._storages.find(tensor)
         # Python code may want an address only to compare it. Compiled code, as Triton's, will use it.
-        is_launch = method == "data_ptr" and not mentions(caller, "data_ptr")
+        is_launch = method in _ADDRESSES and not mentions(caller, method)
         if is_launch or method in _PYTHON_LOOPS:
             self._executor.before_unseen_code(f"Tensor.{method} reads a value")
             self._unseen.add_unseen_kernel(tracked)
             return
-        if method != "data_ptr":
+        if method not in _ADDRESSES:
             self._unseen.note_export(tensor, as_list=False)
         self._unseen.hand_out(tracked, array=result if method == "numpy" else None)
 

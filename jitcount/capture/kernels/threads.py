@@ -13,7 +13,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from jitcount.capture.base.describe import tensors_in
-from jitcount.capture.base.patching import Pause, patched
+from jitcount.capture.base.frames import calling_frames
+from jitcount.capture.base.patching import Pause, patched, unobserved
 from jitcount.capture.base.schemas import bind
 from jitcount.capture.base.snapshot import Snapshots
 from jitcount.capture.base.storages import Storages, Tracked, memory_of
@@ -21,6 +22,7 @@ from jitcount.capture.kernels.protocols import Executor
 from jitcount.capture.kernels.scopes import Scopes
 from jitcount.handles.ignored import costs_nothing, only_moves
 
+_MAY_READ = "another thread may read values"
 _MODULES_GAP = "modules were called in another thread, whose kernels cannot be seen"
 _KERNELS_GAP = "tensors were worked on in another thread, whose kernels are not counted"
 _RESULTS_GAP = "tensors came from another thread, whose kernels cannot be seen"
@@ -48,40 +50,42 @@ class OtherThreads(TorchDispatchMode):
         self._thread = threading.get_ident()
         self._is_watching = False
         self._is_submitting = False
-        self._has_handed_over = False  # within the outermost call of a module that is running
+        self._standing_by: set[int] = set()  # the threads that are under this mode
+        self._has_older_threads = threading.active_count() > 1
+        # Set once the model's running call may have given them work: the ids of the globals' memory then.
+        self._known_at_hand_over: set[int] | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Within the block, it sees this thread hand work to others."""
-        start, submit, notify = (
-            threading.Thread.start,
-            ThreadPoolExecutor.submit,
-            threading.Condition.__enter__,
-        )
+        start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+        enter_condition = threading.Condition.__enter__
 
         def start_watched(thread: Any) -> None:
-            if self._is_ours() and not self._is_submitting:  # a pool's workers outlive the run
-                self._hand_over()
+            if self._is_ours():
+                self._executor.before_unseen_code(_MAY_READ)
+            # A pool's workers outlive the run, so only their tasks are watched.
+            if (self._is_ours() and not self._is_submitting) or threading.get_ident() in self._standing_by:
                 thread.run = partial(self._run_thread, thread, vars(thread).get("run"))
             start(thread)
 
         def submit_watched(pool: ThreadPoolExecutor, task: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not self._is_ours():
                 return submit(pool, task, *args, **kwargs)
-            self._hand_over()
+            self._executor.before_unseen_code(_MAY_READ)
             with patched(self, _is_submitting=True):
                 return submit(pool, self._stand_by, task, *args, **kwargs)
 
-        def notify_watched(condition: threading.Condition) -> bool:
+        def enter_watched(condition: threading.Condition) -> bool:
             if self._is_ours():  # queues, events, futures and barriers all pass here
                 self._hand_over()
-            return notify(condition)
+            return enter_condition(condition)
 
         with (
             patched(self, _is_watching=True),
             patched(threading.Thread, start=start_watched),
             patched(ThreadPoolExecutor, submit=submit_watched),
-            patched(threading.Condition, __enter__=notify_watched),
+            patched(threading.Condition, __enter__=enter_watched),
         ):
             yield
 
@@ -89,18 +93,29 @@ class OtherThreads(TorchDispatchMode):
         return threading.get_ident() == self._thread and not self._pause.depth
 
     def _hand_over(self) -> None:
-        self._executor.before_unseen_code("another thread may read values")
-        self._has_handed_over = self._scopes.depth > 0
+        self._executor.before_unseen_code(_MAY_READ)
+        if self._has_older_threads and self._scopes.depth > 0 and self._known_at_hand_over is None:
+            self._known_at_hand_over = _memory_of_globals()
 
-    def after_outermost_module(self) -> None:
-        """Between calls, a loader's threads may well deliver tensors."""
-        self._has_handed_over = False
+    def after_outermost_module(self, result: object) -> None:
+        """No kernel may ever read the result. Between calls, a loader's threads may well deliver tensors."""
+        if self._known_at_hand_over is not None:
+            with unobserved():
+                for tensor in tensors_in(result):
+                    self._storages.find(tensor)
+            self._known_at_hand_over = None
 
     def on_found(self, tracked: Tracked) -> None:
         """A thread that was running before the run shows only in the tensors that it makes."""
-        is_news = self.gap is None and not self._snapshots.owner_of(tracked())
-        if self._has_handed_over and is_news and tracked.storage.role != "parameter":
+        if self.gap is not None or self._known_at_hand_over is None:
+            return
+        if tracked.key not in self._known_at_hand_over and not self._is_the_models(tracked):
             self.gap = _RESULTS_GAP
+
+    def _is_the_models(self, tracked: Tracked) -> bool:
+        if not self._snapshots.all:  # a recording takes all else for an input
+            return tracked.storage.role != "input"
+        return self._snapshots.owner_of(tracked()) is not None
 
     # In the other threads
 
@@ -116,9 +131,11 @@ class OtherThreads(TorchDispatchMode):
 
     def _stand_by(self, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         _push_mode(self)  # `with self` would set flags that belong to the whole process
+        self._standing_by.add(threading.get_ident())
         try:
             return task(*args, **kwargs)
         finally:
+            self._standing_by.discard(threading.get_ident())
             _pop_mode()
 
     def __torch_dispatch__(
@@ -143,3 +160,11 @@ class OtherThreads(TorchDispatchMode):
         for argument in schema.written:
             for tensor in tensors_in(arguments[schema.arguments[argument]]):
                 self._snapshots.guard(tensor)
+
+
+def _memory_of_globals() -> set[int]:
+    """By id, of the tensors that the running functions have for globals."""
+    namespaces = {id(frame.f_globals): frame.f_globals for frame in calling_frames()}
+    values = [value for namespace in namespaces.values() for value in list(namespace.values())]
+    with unobserved():
+        return {id(memory_of(value)) for value in values if type(value) is torch.Tensor}

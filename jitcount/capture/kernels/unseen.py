@@ -2,8 +2,8 @@
 
 Such code gets its results into torch in three ways. It writes to memory that was handed out to it, which a
 digest shows. It fills memory from `torch.empty`, which a canary shows. Or it makes memory of its own, which
-then turns up after data has left. In each case an op of the graph becomes an unseen kernel, which no rule
-prices.
+is the end of a round trip. In each case an op of the graph becomes an unseen kernel, which no rule prices.
+Where no kernel ran that could stand for the work, a marker does: a free op that we add to the graph.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,7 @@ from jitcount.capture.base.patching import address_of, unobserved
 from jitcount.capture.base.storages import Memory, Storages, Tracked, memory_of
 from jitcount.capture.kernels.digests import digest
 from jitcount.capture.kernels.protocols import Executor, Kernel
+from jitcount.capture.kernels.round_trips import RoundTrips
 from jitcount.capture.kernels.scopes import Scopes
 from jitcount.graph import UNSEEN_KERNEL, Call, Op, Schema
 
@@ -30,6 +32,7 @@ _UNSEEN = Schema(UNSEEN_KERNEL)
 _CANARY = b"\xa5\x5a\xc3\x7f"
 _LONGEST_LITERAL = 16  # elements; a list of more floats than this was computed, and not typed
 _MOST_BYTES_WATCHED_UNASKED = 1 << 26  # larger shared memory is likely a mapped data set
+_BYTES_DIGESTED_FOR_ANY_READ = 1 << 18
 _UNPLACED_GAP = "code outside torch wrote to memory that it shares with a tensor"
 
 
@@ -38,10 +41,10 @@ class Watch:
     """Memory that outside code can reach."""
 
     digest: object
-    marker: Op | None  # stands where it was last handed out; None if that was before the run
+    marker: Op | None  # stands where it was last handed out; None if before the run, or in another thread
     arrays: list[weakref.ref[object]] = field(default_factory=list)  # NumPy's views of it
     is_lent_for_good: bool = False  # as an address, of which nobody knows when it is dropped
-    reads: int = 0
+    allowance: int = 0  # the bytes that a digest may take before the next read, to keep the cost linear
 
 
 class _Launch(NamedTuple):
@@ -58,13 +61,11 @@ class UnseenWork:
     def __init__(self, storages: Storages, scopes: Scopes, executor: Executor) -> None:
         self.gaps: set[str] = set()
         self._storages = storages
-        self._scopes = scopes
+        self._round_trips = RoundTrips(scopes)
         self._executor = executor
         self.has_suspects = False
         self._last_allocation: Op | None = None
         self._launch: _Launch | None = None  # the latest
-        self._exports: dict[int, Op | None] = {}  # by scope: the marker of data that left, and may come back
-        self._from_lists: set[int] = set()  # of those scopes, the ones in which data left as a list
 
     # What the user's code does
 
@@ -87,14 +88,15 @@ class UnseenWork:
             self._mark_unseen(operand.unwritten)
             operand.unwritten = None
 
-    def hand_out(self, tracked: Tracked, array: object = None) -> None:
+    def hand_out(self, tracked: Tracked, array: object = None, is_elsewhere: bool = False) -> None:
         """Outside code has got this memory: as a NumPy array, or else as an address."""
         memory = tracked()
         if memory is None or not _has_bytes(memory):
             return
         self._check_digest(tracked)
         watch = tracked.watch = tracked.watch or Watch(digest(memory), None)
-        watch.marker, watch.reads = self._add_marker(), 0
+        watch.marker = None if is_elsewhere else self._add_marker()
+        watch.allowance = memory.nbytes()
         if array is None:
             watch.is_lent_for_good = True
         else:
@@ -106,17 +108,19 @@ class UnseenWork:
         with unobserved():
             elements = tensor.numel()
         if elements > (_LONGEST_LITERAL if as_list else 1):
-            self._exports[self._scopes.current] = self._add_marker()
-            if as_list:
-                self._from_lists.add(self._scopes.current)
+            self._round_trips.note_departure(self._add_marker())
 
-    def after_module(self, scope: int, caller: int, result: object) -> None:
-        """Data that left in a call is forgotten with it, unless the call returned no tensor in its place."""
-        if scope != caller and scope in self._exports:
-            marker = self._exports.pop(scope)
-            self._from_lists.discard(scope)
-            if not tensors_in(result):
-                self._exports[caller] = marker
+    def note_import(self, tensor: Tensor) -> None:
+        """A tensor has been made from outside memory, with no kernel."""
+        with unobserved():
+            elements = tensor.numel()
+        if elements > 1 and self._round_trips.is_return():
+            self._mark_unseen(self._round_trips.take_departure())
+
+    def after_module(self, result: object) -> None:
+        """Call it before the module's scope is left."""
+        if self._round_trips.departures:
+            self._round_trips.after_module(result)
 
     # What kernels do
 
@@ -136,29 +140,23 @@ class UnseenWork:
 
     def _after_constant(self, op: Op, tensor: Tensor, tracked: Tracked) -> None:
         is_array = not _is_torchs_own(tracked())
-        was_computed = self._from_lists and tensor.is_floating_point() and tensor.numel() > _LONGEST_LITERAL
-        if self._exports and ((is_array and tensor.numel() > 1) or was_computed):
-            self._take_export()
+        is_long_list = tensor.is_floating_point() and tensor.numel() > _LONGEST_LITERAL
+        if ((is_array and tensor.numel() > 1) or is_long_list) and self._round_trips.is_return():
+            self._round_trips.take_departure()
             self._mark_unseen(op)
         if is_array:
             self._watch_shared(tracked)
 
     def on_found(self, tracked: Tracked) -> None:
-        """Memory has turned up that no kernel made. It may be NumPy's, or have come by DLPack."""
-        if not _is_torchs_own(tracked()):
-            if self._exports:
-                self._mark_unseen(self._take_export())
-            self._watch_shared(tracked)
-
-    def _take_export(self) -> Op | None:
-        scope, marker = self._exports.popitem()
-        self._from_lists.discard(scope)
-        return marker
+        """Memory has turned up that no kernel made. It may be shared with NumPy."""
+        self._watch_shared(tracked)
 
     def _watch_shared(self, tracked: Tracked) -> None:
         memory = tracked()
         if tracked.watch is None and tracked.contents == "real" and is_watched_unasked(memory):
-            tracked.watch = Watch(digest(memory), None, is_lent_for_good=True)
+            tracked.watch = Watch(
+                digest(memory), None, is_lent_for_good=True, allowance=tracked.storage.nbytes
+            )
             self.has_suspects = True
 
     def before_kernel(self, kernel: Kernel) -> None:
@@ -168,9 +166,10 @@ class UnseenWork:
             tracked = kernel.inputs[position]
             watch = tracked.watch
             if watch is not None:
-                watch.reads += 1
-                # A change stays until a kernel writes, so reads can look ever more seldom.
-                if position in facts.written or watch.reads.bit_count() == 1:
+                tensor = kernel.tensors[position]
+                watch.allowance += max(tensor.numel() * tensor.itemsize, _BYTES_DIGESTED_FOR_ANY_READ)
+                if position in facts.written or watch.allowance >= tracked.storage.nbytes:
+                    watch.allowance = 0
                     self._check_digest(tracked)
         for position in facts.must_be_written:
             tracked = kernel.inputs[position]
@@ -189,6 +188,8 @@ class UnseenWork:
 
     def check_result(self, result: object) -> None:
         """To return a tensor is to use it, though no kernel may ever read it."""
+        if self._round_trips.departures and _is_computed_array(result):
+            self._mark_unseen(self._round_trips.take_departure())
         if not self.has_suspects:
             return
         with unobserved():
@@ -207,7 +208,7 @@ class UnseenWork:
 
     def undecided_ops(self) -> set[Op]:
         """The ops that may yet turn out to be unseen kernels."""
-        ops = {*self._exports.values(), self._last_allocation}
+        ops = {*self._round_trips.departures.values(), self._last_allocation}
         for tracked in self._suspects():
             ops.add(tracked.unwritten)
             if tracked.watch is not None:
@@ -249,6 +250,15 @@ class UnseenWork:
             self.gaps.add(_UNPLACED_GAP)
         else:
             op.call = Call(_UNSEEN, op.call.inputs, op.call.outputs)
+
+
+def _is_computed_array(result: object) -> bool:
+    """Whether it is a NumPy array that views no tensor's memory."""
+    if not isinstance(result, np.ndarray) or result.size <= 1:
+        return False
+    while isinstance(result, np.ndarray):
+        result = result.base
+    return result is None
 
 
 def is_watched_unasked(memory: Memory) -> bool:
