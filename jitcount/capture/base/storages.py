@@ -96,7 +96,10 @@ class Storages:
 
     def find(self, tensor: Tensor, role: Role | None = None) -> Tracked:
         """The tensor's storage. One that no kernel made was there before the run."""
-        memory = memory_of(tensor)
+        try:  # `memory_of`, spelled out, since every operand of every kernel passes here
+            memory: Memory = storage_of(tensor)
+        except (RuntimeError, NotImplementedError):
+            memory = tensor
         tracked = self.live.get(id(memory))
         if tracked is None:
             tracked = self._track_existing(tensor, memory, role or self._role_of(tensor, memory))

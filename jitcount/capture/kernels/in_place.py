@@ -51,7 +51,7 @@ class InPlaceKernels:
     def __init__(self, storages: Storages) -> None:
         self.notes: set[str] = set()
         self._storages = storages
-        self._node: tuple[int, int] | None = None  # the running autograd node's id and number
+        self._node_number: int | None = None  # of the running autograd node
         self._node_began = 0
         self._product: tuple[Storage, tuple[int, int]] | None = None  # the latest, with where it was called
         self._sum: tuple[Storage, int] | None = None  # a gradient that was just added to, and when
@@ -60,9 +60,14 @@ class InPlaceKernels:
         """Most kernels are none of these."""
         if self._sum is not None:
             self.settle()
+        is_watched = kernel.facts.schema.name in _WATCHED
         if op.phase == "backward":
-            self._in_backward(op, kernel)
-        elif kernel.facts.schema.name in _WATCHED:
+            node = _running_node()
+            if node is not None and node._sequence_nr() != self._node_number:
+                self._begin(node)
+            if node is not None and is_watched and _could_overwrite(op):
+                self._in_backward(op, kernel, node)
+        elif is_watched:
             self._in_forward(op, kernel)
 
     def settle(self) -> None:
@@ -80,16 +85,12 @@ class InPlaceKernels:
             if is_same_call and mentions(calling_frame(), *_ADDING_FUNCTIONS) and _could_overwrite(op):
                 self._hand_over(kernel.inputs[0])
 
-    def _in_backward(self, op: Op, kernel: Kernel) -> None:
-        node = _running_node()
-        if node is None:
-            return
-        if self._node != (identity := (id(node), node._sequence_nr())):
-            self._node, self._node_began = identity, self._storages.clock - 1
-            if node.name() in _SLOWER_FORMULAS:
-                self.notes.add(_SLOWER_NOTE)
-        if op.name not in _WATCHED or not _could_overwrite(op):
-            return
+    def _begin(self, node: Any) -> None:
+        self._node_number, self._node_began = node._sequence_nr(), self._storages.clock - 1
+        if type(node).__name__ in _SLOWER_FORMULAS:
+            self.notes.add(_SLOWER_NOTE)
+
+    def _in_backward(self, op: Op, kernel: Kernel, node: Any) -> None:
         operand = op.reads[0]
         assert operand.born is not None
         if operand.born >= self._node_began:

@@ -145,13 +145,10 @@ class UnseenWork:
             self._round_trips.take_departure()
             self._mark_unseen(op)
         if is_array:
-            self._watch_shared(tracked)
+            self.on_found(tracked)
 
     def on_found(self, tracked: Tracked) -> None:
         """Memory has turned up that no kernel made. It may be shared with NumPy."""
-        self._watch_shared(tracked)
-
-    def _watch_shared(self, tracked: Tracked) -> None:
         memory = tracked()
         if tracked.watch is None and tracked.contents == "real" and is_watched_unasked(memory):
             tracked.watch = Watch(
@@ -263,8 +260,9 @@ def _is_computed_array(result: object) -> bool:
 
 def is_watched_unasked(memory: Memory) -> bool:
     """Whether it is shared with another library already, and is small enough for its digest to be taken."""
-    is_shared = _has_bytes(memory) and not _is_torchs_own(memory)
-    return is_shared and memory.nbytes() <= _MOST_BYTES_WATCHED_UNASKED
+    if _is_torchs_own(memory):
+        return False
+    return _has_bytes(memory) and memory.nbytes() <= _MOST_BYTES_WATCHED_UNASKED
 
 
 def _is_torchs_own(memory: Memory) -> bool:

@@ -141,8 +141,11 @@ class Weightless:
         """Whether it changes what will not be restored, and so must get its real values."""
         if self._storages.has_meta_tensors:  # with those there is no real run to stay true to
             return False
-        written = [kernel.inputs[position] for position in kernel.facts.written]
-        return any(each.storage.born is None and not self._snapshots.owner_of(each()) for each in written)
+        for position in kernel.facts.written:
+            tracked = kernel.inputs[position]
+            if tracked.storage.born is None and not self._snapshots.owner_of(tracked()):
+                return True
+        return False
 
     def _obstacle(self, kernel: Kernel) -> str | None:
         """Why a kernel that depends on weights cannot be skipped."""
