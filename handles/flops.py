@@ -14,9 +14,7 @@ from jitcount.handles.ignored import only_moves
 from jitcount.handles.reductions import reduction_flops
 from jitcount.handles.registry import Metric, Outputs, Rule, zero
 from jitcount.handles.tags import is_known_as
-
-# Tallies of flex attention.
-SCORE_MOD_FLOPS, UNPRICED_SCORE_MOD = "score_mod_flops", "unpriced_score_mod"
+from jitcount.handles.touched import SCORE_MOD_FLOPS, UNPRICED_SCORE_MOD
 
 
 def _contraction_flops(inputs: Inputs, outputs: Outputs) -> int | None:

@@ -20,6 +20,8 @@ GROUPS = "groups"  # of a grouped product, those that are not empty
 ROUTED = "routed"  # and their sizes together
 ROWS, COLUMNS = "rows", "columns"  # of a sparse matrix, those that store anything
 FORMULA_FLOPS = "formula_flops"  # of a kernel with no rule: what its library's formula gave
+SCORE_MOD_FLOPS = "score_mod_flops"  # of flex attention: what its `score_mod` costs in all
+UNPRICED_SCORE_MOD = "unpriced_score_mod"  # 1 if that has no price
 
 # By an argument's position or name: how many of its elements are read. It is never charged more than it has.
 Parts = Mapping[int | str, int]
@@ -37,7 +39,8 @@ def tally_names(call: Call) -> list[str]:
     """All that a tally of this call may be named."""
     longest_list = max((len(value.items) for value in call.inputs), default=0)
     by_position = map(distinct_in_list, range(longest_list))
-    return [DISTINCT, SELECTED, GROUPS, ROUTED, ROWS, COLUMNS, FORMULA_FLOPS, *by_position]
+    of_flops = [FORMULA_FLOPS, SCORE_MOD_FLOPS, UNPRICED_SCORE_MOD]
+    return [DISTINCT, SELECTED, GROUPS, ROUTED, ROWS, COLUMNS, *of_flops, *by_position]
 
 
 def elements_along(tensor: Value, dims: Iterable[int]) -> int:

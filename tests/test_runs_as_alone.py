@@ -150,3 +150,16 @@ def test_a_score_mod_that_has_no_price_is_a_gap():
     table = rand(8, 4)
     model = Wrap(lambda _, x: flex_attention(x, x, x, lambda score, b, h, i, j: score + table[i] @ table[j]))
     assert Analysis(model, rand(1, 2, 8, 16)).unsupported_ops() == {"higher_order::flex_attention": 1}
+
+
+@pytest.mark.filterwarnings("ignore::jitcount.JitcountWarning")
+@pytest.mark.parametrize("has_price", [True, False])
+def test_a_report_with_a_score_mod_opens_again(has_price, tmp_path):
+    table = rand(8, 4)
+    if has_price:
+        analysis = attention_with(lambda score, b, h, i, j: 2 * score)
+    else:
+        analysis = attention_with(lambda score, b, h, i, j: score + table[i] @ table[j])
+    analysis.save(tmp_path / "flex.json")
+    loaded = jitcount.load(tmp_path / "flex.json")
+    assert (loaded.total(), loaded.is_complete()) == (analysis.total(), has_price)

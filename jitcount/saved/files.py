@@ -19,7 +19,7 @@ from jitcount.errors import BadTypeError, JitcountError
 from jitcount.graph import Graph
 from jitcount.saved import versions
 from jitcount.saved.reading import Contents, from_document
-from jitcount.saved.validation import Inconsistent, check_document
+from jitcount.saved.validation import Inconsistent, check_document, check_graph
 from jitcount.saved.writing import to_document
 
 PathLike = str | os.PathLike[str]
@@ -83,6 +83,7 @@ def save(path: PathLike, graph: Graph, settings: Settings, cache_key: str | None
     try:
         document = to_document(graph, settings, cache_key)
         check_document(document)
+        check_graph(graph, settings)
         data = versions.encode(document) + b"\n"
     except Inconsistent as error:
         raise FileError(f"cannot write {target}: it would not open again, since {error}") from error

@@ -15,6 +15,7 @@ from jitcount.capture.kernels.protocols import Kernel
 from jitcount.graph import Inputs
 from jitcount.handles import flops
 from jitcount.handles.ignored import costs_nothing
+from jitcount.handles.touched import SCORE_MOD_FLOPS, UNPRICED_SCORE_MOD
 
 FORWARD, BACKWARD = "higher_order::flex_attention", "higher_order::flex_attention_backward"
 
@@ -49,9 +50,9 @@ def tally_score_mod(kernel: Kernel) -> dict[str, int]:
         with unobserved(), torch.inference_mode(False):
             for_each_score = _flops_for_one_score(kernel)
     except Exception:
-        return {flops.UNPRICED_SCORE_MOD: 1}
+        return {UNPRICED_SCORE_MOD: 1}
     scores = prod(query.shape[:-1]) * key.shape[-2]
-    return {flops.SCORE_MOD_FLOPS: for_each_score * scores} if for_each_score else {}
+    return {SCORE_MOD_FLOPS: for_each_score * scores} if for_each_score else {}
 
 
 def _flops_for_one_score(kernel: Kernel) -> int:
