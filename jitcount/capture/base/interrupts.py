@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from jitcount.capture.base.frames import module_of
+
 # torch's context managers are no safer than ours, and the other two run on behalf of both.
 _DELICATE_PACKAGES = ("jitcount", "torch", "contextlib", "weakref")
 
@@ -98,4 +100,4 @@ def _is_delicate(frame: FrameType | None) -> bool:
     handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
     if frame is not None and frame.f_code in handlers:
         frame = frame.f_back
-    return frame is None or frame.f_globals.get("__name__", "").partition(".")[0] in _DELICATE_PACKAGES
+    return frame is None or module_of(frame).partition(".")[0] in _DELICATE_PACKAGES

@@ -54,10 +54,15 @@ class TracerPaused:
 class Pause:
     """Within `with pause:`, the hooks that were given it let everything pass unseen. It nests."""
 
-    __slots__ = ("depth",)
+    __slots__ = ("depth", "thread")
 
     def __init__(self) -> None:
         self.depth = 0
+        self.thread = threading.get_ident()  # the capture's
+
+    def is_watching_here(self) -> bool:
+        """Whether the caller is in the capture's own thread, and no pause is on."""
+        return threading.get_ident() == self.thread and not self.depth
 
     def __enter__(self) -> None:
         self.depth += 1

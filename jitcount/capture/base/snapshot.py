@@ -126,7 +126,7 @@ class Snapshot:
         elif kind is bytearray or kind is array.array:
             self._undo.append(partial(item.__setitem__, slice(None), item[:]))
         elif kind is torch.Generator:
-            self.guard_generator(item)
+            self._undo.append(partial(item.set_state, item.get_state()))
         elif kind is random.Random:
             self._undo.append(partial(item.setstate, item.getstate()))
         elif kind is np.random.RandomState:
@@ -170,10 +170,6 @@ class Snapshot:
         with torch._C.DisableTorchFunction():
             tensors = [tensor for tensor in (*self.tensors, *self._gradients()) if not is_lazy(tensor)]
             return {id(memory): memory for memory in map(memory_of, tensors)}
-
-    def guard_generator(self, generator: torch.Generator) -> None:
-        """Saves its state."""
-        self._undo.append(partial(generator.set_state, generator.get_state()))
 
     def guard_tensor(self, tensor: Tensor) -> None:
         """Saves which memory the tensor views, and how, and its version, which a pending backward checks."""

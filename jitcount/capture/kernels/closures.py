@@ -6,7 +6,6 @@ dispatch mode nothing is compiled, and autograd does not learn of those tensors.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
@@ -54,11 +53,10 @@ class _OnlyOperands(TorchFunctionMode):
 @contextmanager
 def closures_checked(pause: Pause) -> Iterator[None]:
     """In this thread, within the block."""
-    call, thread = HigherOrderOperator.__call__, threading.get_ident()
+    call = HigherOrderOperator.__call__
 
     def checked_call(operator: HigherOrderOperator, /, *args: Any, **kwargs: Any) -> Any:
-        is_ours = threading.get_ident() == thread and not pause.depth
-        if is_ours and torch.is_grad_enabled() and operator.name() in _LIFTING:
+        if pause.is_watching_here() and torch.is_grad_enabled() and operator.name() in _LIFTING:
             args = tuple(_checked(operator.name(), each) if _has_closure(each) else each for each in args)
             if operator.name() == "cond" and _has_closure(args[1]):
                 return _cond_with_flat_results(partial(call, operator), *args)

@@ -6,7 +6,6 @@ Those are CUDA graphs, and the functions of C++ extensions that are not register
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -30,7 +29,6 @@ class CompiledCalls:
         self._executor = executor
         self._snapshots = snapshots
         self._pause = pause
-        self._thread = threading.get_ident()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -58,7 +56,7 @@ class CompiledCalls:
             yield
 
     def _before_call(self, name: str) -> None:
-        if threading.get_ident() == self._thread and not self._pause.depth:
+        if self._pause.is_watching_here():
             self._executor.before_unseen_code(f"{name} may read values")
             self._snapshots.guard_everything()
             self._unseen.add_unseen_kernel()

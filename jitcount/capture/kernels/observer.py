@@ -59,7 +59,6 @@ class Observer(TorchDispatchMode):
         self._executor = executor
         self._snapshots = snapshots
         self._other_threads = other_threads
-        self._thread = get_ident()
         self._activity = activity
         self._listeners = [listener.on_kernel for listener in listeners]
         self._pause = pause
@@ -69,7 +68,7 @@ class Observer(TorchDispatchMode):
         self, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or _NO_KEYWORDS
-        if get_ident() != self._thread:  # torch's own threads inherit modes, as for `torch.jit.fork`
+        if get_ident() != self._pause.thread:  # torch's own threads inherit modes, as for `torch.jit.fork`
             return self._other_threads.__torch_dispatch__(func, types, args, kwargs)
         if self._pause.depth:
             return func(*args, **kwargs)

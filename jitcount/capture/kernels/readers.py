@@ -25,10 +25,10 @@ from jitcount.graph import Op
 _READERS = ("tolist", "__repr__", "item", "__bool__", "__int__", "__float__", "__complex__", "__index__")
 _PYTHON_LOOPS = ("apply_", "map_", "map2_")
 _ADDRESSES = tuple(name for name in ("data_ptr", "const_data_ptr") if hasattr(Tensor, name))
-_TO_OUTSIDE_CODE = ("numpy", "__dlpack__", *_ADDRESSES)
+_TO_OUTSIDE_CODE = ("numpy", "__dlpack__", *_ADDRESSES, *_PYTHON_LOOPS)
 # These hand out the memory itself, so it may also change unseen.
-_EXPORTERS = (*_TO_OUTSIDE_CODE, *_PYTHON_LOOPS, "untyped_storage")
-_LEAVING = (*_TO_OUTSIDE_CODE, *_PYTHON_LOOPS, "tolist")  # what becomes of the data is watched
+_EXPORTERS = (*_TO_OUTSIDE_CODE, "untyped_storage")
+_LEAVING = (*_TO_OUTSIDE_CODE, "tolist")  # what becomes of the data is watched
 
 
 class Readers:
@@ -44,7 +44,6 @@ class Readers:
         self._executor = executor
         self._snapshots = snapshots
         self._pause = pause
-        self._thread = threading.get_ident()
         self._is_handing_out = False
 
     def on_kernel(self, op: Op, kernel: Kernel) -> None:
@@ -139,11 +138,12 @@ class Readers:
 
     def _is_seen(self) -> bool:
         """Whether a kernel would now reach the observer."""
-        is_ours = threading.get_ident() == self._thread and not self._pause.depth
-        return is_ours and torch._C._len_torch_dispatch_stack() > 0 and not _are_modes_off()
+        if not self._pause.is_watching_here():
+            return False
+        return torch._C._len_torch_dispatch_stack() > 0 and not _are_modes_off()
 
     def _before_read(self, tensor: Tensor, method: str) -> None:
-        is_elsewhere = threading.get_ident() != self._thread
+        is_elsewhere = threading.get_ident() != self._pause.thread
         if self._pause.depth and not is_elsewhere:
             return
         self.read_values = True
@@ -152,11 +152,11 @@ class Readers:
         tracked = self._storages.live.get(id(memory))
         if tracked is not None and is_elsewhere:
             self._executor.before_read_elsewhere(tracked)
-            if method in _TO_OUTSIDE_CODE or method in _PYTHON_LOOPS:
+            if method in _TO_OUTSIDE_CODE:
                 self._unseen.hand_out(tracked, is_elsewhere=True)
         elif tracked is not None:
             self._executor.before_read(tracked, f"Tensor.{method}", exports=method in _EXPORTERS)
-        if method in _TO_OUTSIDE_CODE or method in _PYTHON_LOOPS:
+        if method in _TO_OUTSIDE_CODE:
             self._snapshots.guard_memory(memory)
 
     def _after_leaving(self, tensor: Tensor, method: str, result: object, caller: FrameType) -> None:

@@ -47,7 +47,6 @@ class OtherThreads(TorchDispatchMode):
         self._executor = executor
         self._snapshots = snapshots
         self._pause = pause
-        self._thread = threading.get_ident()
         self._is_watching = False
         self._is_submitting = False
         self._standing_by: set[int] = set()  # the threads that are under this mode
@@ -62,22 +61,23 @@ class OtherThreads(TorchDispatchMode):
         enter_condition = threading.Condition.__enter__
 
         def start_watched(thread: Any) -> None:
-            if self._is_ours():
+            is_ours = self._pause.is_watching_here()
+            if is_ours:
                 self._executor.before_unseen_code(_MAY_READ)
             # A pool's workers outlive the run, so only their tasks are watched.
-            if (self._is_ours() and not self._is_submitting) or threading.get_ident() in self._standing_by:
+            if (is_ours and not self._is_submitting) or threading.get_ident() in self._standing_by:
                 thread.run = partial(self._run_thread, thread, vars(thread).get("run"))
             start(thread)
 
         def submit_watched(pool: ThreadPoolExecutor, task: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not self._is_ours():
+            if not self._pause.is_watching_here():
                 return submit(pool, task, *args, **kwargs)
             self._executor.before_unseen_code(_MAY_READ)
             with patched(self, _is_submitting=True):
                 return submit(pool, self._stand_by, task, *args, **kwargs)
 
         def enter_watched(condition: threading.Condition) -> bool:
-            if self._is_ours():  # queues, events, futures and barriers all pass here
+            if self._pause.is_watching_here():  # queues, events, futures and barriers all pass here
                 self._hand_over()
             return enter_condition(condition)
 
@@ -88,9 +88,6 @@ class OtherThreads(TorchDispatchMode):
             patched(threading.Condition, __enter__=enter_watched),
         ):
             yield
-
-    def _is_ours(self) -> bool:
-        return threading.get_ident() == self._thread and not self._pause.depth
 
     def _hand_over(self) -> None:
         self._executor.before_unseen_code(_MAY_READ)
