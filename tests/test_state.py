@@ -253,6 +253,22 @@ def test_ctrl_c_at_any_moment_is_raised_and_changes_nothing(entry):
         assert (state_of(model, x, cache), signal.getsignal(signal.SIGINT), sys.getrecursionlimit()) == before
 
 
+def test_ctrl_c_in_a_finaliser_is_not_lost():
+    def press_ctrl_c():
+        signal.raise_signal(signal.SIGINT)
+
+    class Scratch:
+        def __del__(self):
+            press_ctrl_c()
+
+    def forward(self, x):
+        Scratch()
+        return self.fc(x)
+
+    with pytest.raises(KeyboardInterrupt):
+        Analysis(with_linear(forward), rand(3, 4)).total()
+
+
 def test_an_answer_stays_when_a_sibling_asks_for_spikes():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     kept, pruned = (Analysis(model, torch.eye(4), metric="macs") for _ in range(2))

@@ -1,22 +1,23 @@
 """Holds Ctrl-C back until a moment at which it can do no harm.
 
 Python raises KeyboardInterrupt between any two instructions. In the midst of patching or restoring, that
-would leave the job half done; in a weak reference's callback, it would be lost. So it is raised at once only
-in the user's own code. Elsewhere it waits for the next kernel, or for the end.
+would leave the job half done; in a finaliser or a weak reference's callback, it would be lost. So it is
+raised at once only in the user's own code. Elsewhere it waits for the next kernel, or for the end.
 """
 
 from __future__ import annotations
 
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 from jitcount.capture.base.frames import module_of
 
-# torch's context managers are no safer than ours, and the other two run on behalf of both.
-_DELICATE_PACKAGES = ("jitcount", "torch", "contextlib", "weakref")
+# torch's context managers are no safer than ours, and the others run on behalf of both.
+_DELICATE_PACKAGES = ("jitcount", "torch", "contextlib", "weakref", "_weakrefset")
 
 
 class _Handler:
@@ -100,4 +101,6 @@ def _is_delicate(frame: FrameType | None) -> bool:
     handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
     if frame is not None and frame.f_code in handlers:
         frame = frame.f_back
-    return frame is None or module_of(frame).partition(".")[0] in _DELICATE_PACKAGES
+    if frame is None or module_of(frame).partition(".")[0] in _DELICATE_PACKAGES:
+        return True
+    return any(caller.f_code.co_name == "__del__" for caller, _ in traceback.walk_stack(frame))
