@@ -3,6 +3,7 @@
 import array
 import collections
 import ctypes
+import gc
 import random
 import signal
 import sys
@@ -263,6 +264,23 @@ def test_ctrl_c_in_a_finaliser_is_not_lost():
 
     def forward(self, x):
         Scratch()
+        return self.fc(x)
+
+    with pytest.raises(KeyboardInterrupt):
+        Analysis(with_linear(forward), rand(3, 4)).total()
+
+
+def test_ctrl_c_in_a_callback_of_the_garbage_collector_is_not_lost():
+    def press_ctrl_c(phase, details):
+        if phase == "start":
+            signal.raise_signal(signal.SIGINT)
+
+    def forward(self, x):
+        gc.callbacks.append(press_ctrl_c)
+        try:
+            gc.collect(0)
+        finally:
+            gc.callbacks.remove(press_ctrl_c)
         return self.fc(x)
 
     with pytest.raises(KeyboardInterrupt):

@@ -1,18 +1,20 @@
 """Holds Ctrl-C back until a moment at which it can do no harm.
 
 Python raises KeyboardInterrupt between any two instructions. In the midst of patching or restoring, that
-would leave the job half done; in a finaliser or a weak reference's callback, it would be lost. So it is
-raised at once only in the user's own code. Elsewhere it waits for the next kernel, or for the end.
+would leave the job half done; in a finaliser, or a callback of a weak reference or the garbage collector, it
+would be lost. So it is raised at once only in the user's own code. Elsewhere it waits for the next kernel, or
+for the end.
 """
 
 from __future__ import annotations
 
+import gc
 import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 
 from jitcount.capture.base.frames import module_of
 
@@ -103,4 +105,11 @@ def _is_delicate(frame: FrameType | None) -> bool:
         frame = frame.f_back
     if frame is None or module_of(frame).partition(".")[0] in _DELICATE_PACKAGES:
         return True
-    return any(caller.f_code.co_name == "__del__" for caller, _ in traceback.walk_stack(frame))
+    return any(_drops_errors(caller.f_code) for caller, _ in traceback.walk_stack(frame))
+
+
+def _drops_errors(code: CodeType) -> bool:
+    """Whether Python ignores what this function raises."""
+    if code.co_name == "__del__":
+        return True
+    return code in [getattr(callback, "__code__", None) for callback in gc.callbacks]
